@@ -1,0 +1,82 @@
+#include <atomic>
+#include <limits>
+
+#include "core/float_mode.h"
+#include "core/kernels.h"
+
+namespace fused_xent {
+namespace {
+
+std::vector<const Kernels*> runnable() {
+  std::vector<const Kernels*> found;
+#if defined(FUSED_XENT_X86)
+  __builtin_cpu_init();
+  // Every CPU with AVX2 and FMA has F16C, which Clang's builtin cannot ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.push_back(&avx512::kernels);
+  }
+  if (has_avx2) found.push_back(&avx2::kernels);
+#elif defined(FUSED_XENT_ARM)
+  found.push_back(&neon::kernels);
+#endif
+  found.push_back(&portable::kernels);
+  return found;
+}
+
+std::atomic<const Kernels*> selected{nullptr};
+
+const Kernels& active() {
+  if (!selected) selected = runnable().front();
+  return *selected;
+}
+
+double checked_scan(const Kernels& kernels, const Problem& problem) {
+  const LabelScan scan = kernels.scan(problem);
+  if (scan.bad_row >= 0) throw BadLabel(scan.bad_row);
+  return scan.denominator;
+}
+
+}  // namespace
+
+double evaluate(const Problem& problem) {
+  const FloatMode mode;
+  const Kernels& kernels = active();
+  double divisor = checked_scan(kernels, problem);
+  if (problem.normalizer >= 0) divisor = problem.normalizer;
+  if (problem.reduction != Reduction::mean) divisor = 1;
+  const double total = kernels.run(problem, divisor);
+  // Volatile keeps the arithmetic ahead of the change back to the caller's mode.
+  volatile double loss = divisor == 0 ? std::numeric_limits<double>::quiet_NaN() : total / divisor;
+  if (problem.logits.type != Type::float64) loss = static_cast<float>(loss);
+  return loss;
+}
+
+double denominator(const Problem& problem) {
+  const FloatMode mode;
+  return checked_scan(active(), problem);
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : runnable()) names.emplace_back(kernels->name);
+  return names;
+}
+
+std::string instruction_set() { return active().name; }
+
+void use_instruction_set(const std::string& name) {
+  std::string offered;
+  for (const Kernels* kernels : runnable()) {
+    if (name == kernels->name) {
+      selected = kernels;
+      return;
+    }
+    offered += (offered.empty() ? "" : ", ") + std::string(kernels->name);
+  }
+  throw std::invalid_argument("instruction set '" + name + "' is not one that this CPU runs (" +
+                              offered + ")");
+}
+
+}  // namespace fused_xent

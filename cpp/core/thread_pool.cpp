@@ -1,0 +1,125 @@
+#include "core/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <new>
+#include <thread>
+
+#include "core/float_mode.h"
+
+namespace fused_xent {
+namespace {
+
+// About what it costs to sleep and be woken. It bridges the jobs of one call, and of a tight loop.
+constexpr std::chrono::microseconds kSpin{50};
+
+template <class Condition>
+bool spin_until(Condition met) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  while (!met()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+  }
+  return true;
+}
+
+// The caller offers seats, and withdraws the empty ones when the work runs out. So it waits only
+// for workers that have started, never for one that the scheduler has yet to run.
+class Pool {
+ public:
+  bool try_run(const Job& job) {
+    if (taken_.exchange(true)) return false;
+    const int offered = hire(job.threads - 1);
+    job_ = &job;
+    next_ = 0;
+    finished_ = 0;
+    seats_ = offered;
+    for (int woken = workers_ - sleeping_; woken < offered; ++woken) notify(offer_);
+    work(0);
+    const int seated = offered - seats_.exchange(0);
+    const auto all_finished = [&] { return finished_ == seated; };
+    if (!spin_until(all_finished)) {
+      // Sleeping frees this core for a worker that was preempted on another.
+      std::unique_lock lock(mutex_);
+      done_.wait(lock, all_finished);
+    }
+    taken_ = false;
+    return true;
+  }
+
+ private:
+  int hire(int wanted) {
+    try {
+      for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
+    } catch (const std::exception&) {
+      // The threads that exist do the work.
+    }
+    return std::min(wanted, workers_);
+  }
+
+  void notify(std::condition_variable& condition) {
+    {
+      std::lock_guard lock(mutex_);
+    }
+    condition.notify_one();
+  }
+
+  // Ranges shrink as the work runs out, so that the threads finish together.
+  void work(int seat) {
+    const Job& job = *job_;
+    for (std::int64_t begin = next_; begin < job.count;) {
+      const std::int64_t share = (job.count - begin) / (2 * job.threads);
+      const std::int64_t end = std::min(job.count, begin + std::clamp(share, job.least, job.most));
+      if (!next_.compare_exchange_weak(begin, end)) continue;
+      job.run(job.context, begin, end, seat);
+      begin = next_;
+    }
+  }
+
+  [[noreturn]] void serve() {
+    const FloatMode mode;
+    for (;;) {
+      if (!spin_until([&] { return seats_ > 0; })) {
+        std::unique_lock lock(mutex_);
+        ++sleeping_;
+        if (seats_ == 0) offer_.wait(lock);
+        --sleeping_;
+      }
+      int seat = seats_;
+      if (seat == 0 || !seats_.compare_exchange_strong(seat, seat - 1)) continue;
+      work(seat);
+      ++finished_;
+      notify(done_);
+    }
+  }
+
+  std::atomic<bool> taken_{false};
+  int workers_ = 0;
+  const Job* job_ = nullptr;
+  alignas(64) std::atomic<std::int64_t> next_{0};
+  alignas(64) std::atomic<int> seats_{0};
+  std::atomic<int> finished_{0}, sleeping_{0};
+  std::mutex mutex_;
+  std::condition_variable offer_, done_;
+};
+
+// Never destroyed: workers may outlive static destructors. A forked child has none of the workers
+// and perhaps a held mutex, so it starts from a new pool.
+alignas(Pool) unsigned char storage[sizeof(Pool)];
+Pool* pool = nullptr;
+void renew_pool() { pool = new (storage) Pool; }
+[[maybe_unused]] const int registered =
+    (renew_pool(), pthread_atfork(nullptr, nullptr, renew_pool));
+
+}  // namespace
+
+void run_job(const Job& job) {
+  // The pool is null only during another file's static initialisation.
+  if (!pool || !pool->try_run(job)) job.run(job.context, 0, job.count, 0);
+}
+
+}  // namespace fused_xent

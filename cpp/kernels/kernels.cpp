@@ -1,0 +1,72 @@
+// Chooses a kernel and spreads its groups of rows over threads. Built once per instruction set.
+#include "core/kernels.h"
+
+#include "kernels/lane_kernel.h"
+#include "kernels/row_kernel.h"
+
+namespace fused_xent::FUSED_XENT_TARGET {
+namespace {
+
+// Less work than this does not pay for waking a thread, or for claiming a range.
+constexpr Index kElementsPerThread = 1 << 15, kLeastClaim = 1 << 13;
+// Long ranges keep two threads from faulting in the same huge page.
+constexpr Index kMostClaim = 1 << 22;
+// A row's own bookkeeping costs about as much as this many classes.
+constexpr Index kRowCost = 4;
+
+// The total has the same bits on any number of threads: groups are fixed, and added in order.
+template <class Kernel, class T>
+double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
+  const Problem& problem = plan.problem;
+  const Index rows = Kernel::group_rows(problem), groups = divide_up(problem.rows, rows);
+  threads = static_cast<int>(lesser(threads, groups));
+  const Index scratch_size = round_up(Kernel::scratch_size(plan, rows), 32);
+  const Buffer<T> scratch(threads * scratch_size);
+  const Buffer<double> losses(groups);
+  const Index cost = rows * (problem.classes + kRowCost);
+  parallel_for(groups, divide_up(kLeastClaim, cost), divide_up(kMostClaim, cost), threads,
+               [&](Index begin, Index end, int seat) {
+                 Kernel kernel(plan, rows, scratch.get() + seat * scratch_size, threads_per_row);
+                 for (Index group = begin; group < end; ++group) {
+                   const Index first = group * rows;
+                   losses.get()[group] = kernel.run(first, lesser(rows, problem.rows - first));
+                 }
+               });
+  return sum(losses.get(), groups);
+}
+
+// For contiguous rows this depends on their width alone, and so do their bits.
+template <class T>
+bool suits_lanes(const Problem& problem) {
+  if (problem.classes <= greater(32, 4 * kWidth<T>)) return true;
+  // A tile of wide rows must be a small part of the logits.
+  const Index least_rows = (problem.classes > 4096 ? 8 : 1) * LaneSpan<T>::kRows;
+  return is_class_major(problem.logits) && problem.rows >= least_rows &&
+         run_length(problem.logits, 0, problem.rows) >= 4;
+}
+
+template <class T>
+double run_in(const Problem& problem, double divisor) {
+  const Plan<T> plan(problem, divisor);
+  const Index worthwhile = problem.rows * (problem.classes + kRowCost) / kElementsPerThread;
+  const int threads = static_cast<int>(greater(1, lesser(problem.threads, worthwhile)));
+  if (suits_lanes<T>(problem)) return run_groups<LaneKernel<T>>(plan, threads, 1);
+  const int sharers = static_cast<int>(lesser(threads, problem.classes / (kElementsPerThread / 2)));
+  const bool too_few_rows = problem.rows < 2 * sharers && problem.rows % threads != 0;
+  if (too_few_rows) return run_groups<RowKernel<T>>(plan, 1, sharers);
+  return run_groups<RowKernel<T>>(plan, threads, 1);
+}
+
+double run(const Problem& problem, double divisor) {
+  if (problem.rows == 0) return 0;
+  return float_suffices(problem) ? run_in<float>(problem, divisor)
+                                 : run_in<double>(problem, divisor);
+}
+
+}  // namespace
+
+#define FX_QUOTE(name) #name
+#define FX_NAME(name) FX_QUOTE(name)
+const Kernels kernels{FX_NAME(FUSED_XENT_TARGET), scan, run};
+
+}  // namespace fused_xent::FUSED_XENT_TARGET

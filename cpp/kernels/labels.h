@@ -1,0 +1,117 @@
+// Reading labels, and the scan that checks them and finds the mean's denominator.
+#pragma once
+
+#include "core/kernels.h"
+#include "core/thread_pool.h"
+#include "kernels/storage.h"
+
+namespace fused_xent::FUSED_XENT_TARGET {
+
+constexpr int kNotCounted = -1, kBadLabel = -2;
+
+template <class Label, class I>
+void decode_labels(const Problem& problem, Index first, Index n, I* __restrict classes) {
+  const Label* labels = static_cast<const Label*>(problem.labels.data) + first;
+  // A type that holds every label and every class exactly. Narrow lanes are faster.
+  using Wide = std::conditional_t<std::is_integral_v<Label>,
+                                  std::conditional_t<sizeof(I) == 4, Label, Index>, double>;
+  const Wide end = static_cast<Wide>(problem.classes);
+  const Wide ignored = static_cast<Wide>(problem.ignore_index);
+  const bool ignores =
+      problem.has_ignore_index && static_cast<__int128>(ignored) == problem.ignore_index;
+  const I if_ignored = ignores ? kNotCounted : kBadLabel;
+  const Wide skipped = ignores ? ignored : -1;
+  for (Index i = 0; i < n; ++i) {
+    const Wide label = labels[i];
+    const I whole = static_cast<I>((label >= 0) & (label < end) ? label : Wide{kBadLabel});
+    const I checked =
+        std::is_integral_v<Label> || static_cast<Wide>(whole) == label ? whole : kBadLabel;
+    classes[i] = label == skipped ? if_ignored : checked;
+  }
+}
+
+// Each row's class, kNotCounted or kBadLabel. Without labels every row counts, as class 0.
+template <class I>
+void read_labels(const Problem& problem, Index first, Index n, I* classes) {
+  if (!problem.labels.data) {
+    for (Index i = 0; i < n; ++i) classes[i] = 0;
+    return;
+  }
+  switch (problem.labels.type) {
+    case Type::int32:
+      return decode_labels<std::int32_t>(problem, first, n, classes);
+    case Type::float32:
+      return decode_labels<float>(problem, first, n, classes);
+    case Type::float64:
+      return decode_labels<double>(problem, first, n, classes);
+    default:
+      return decode_labels<std::int64_t>(problem, first, n, classes);
+  }
+}
+
+inline void read_row_weights(const Problem& problem, Index first, Index n, double* weights) {
+  const Column& column = problem.row_weight;
+  if (column.data)
+    return load(column.type, advance(column.data, column.type, first), 1, n, weights);
+  for (Index i = 0; i < n; ++i) weights[i] = 1;
+}
+
+// The order of the additions depends on n alone.
+inline double sum(const double* terms, Index n) {
+  using V = Vec<double, 2>;
+  CompensatedSum<double> total;
+  Index i = 0;
+  if (n >= 4 * V::kLanes) {
+    CompensatedSum<V> lanes;
+    for (; i + V::kLanes <= n; i += V::kLanes) lanes.add(V::load(terms + i));
+    total.add(fold_lanes(fold_parts(lanes.value(), Add{}), Add{}));
+  }
+  for (; i < n; ++i) total.add(terms[i]);
+  return total.value();
+}
+
+constexpr Index kScanRows = 1024;
+
+template <class I>
+LabelScan scan_rows(const Problem& problem, Index first, Index n) {
+  I classes[kScanRows];
+  read_labels(problem, first, n, classes);
+  I counted = 0, bad = 0;
+  for (Index i = 0; i < n; ++i) counted += classes[i] >= 0, bad += classes[i] == kBadLabel;
+  for (Index i = 0; bad; ++i) {
+    if (classes[i] == kBadLabel) return {0, first + i};
+  }
+  const double* class_weight = problem.labels.data ? problem.class_weight : nullptr;
+  if (!class_weight && !problem.row_weight.data) return {static_cast<double>(counted), -1};
+
+  double weights[kScanRows];
+  read_row_weights(problem, first, n, weights);
+  for (Index i = 0; i < n; ++i) weights[i] = classes[i] >= 0 ? weights[i] : 0;
+  if (class_weight) {
+    for (Index i = 0; i < n; ++i) weights[i] *= weights[i] == 0 ? 0 : class_weight[classes[i]];
+  }
+  return {sum(weights, n), -1};
+}
+
+inline LabelScan scan(const Problem& problem) {
+  const auto scan_part = [&](Index part) {
+    const Index first = part * kScanRows, n = lesser(kScanRows, problem.rows - first);
+    return problem.classes <= INT32_MAX ? scan_rows<std::int32_t>(problem, first, n)
+                                        : scan_rows<std::int64_t>(problem, first, n);
+  };
+  const Index parts = divide_up(problem.rows, kScanRows);
+  if (parts == 1) return scan_part(0);
+
+  const Buffer<LabelScan> scans(parts);
+  parallel_for(parts, 32, 1024, problem.threads, [&](Index begin, Index end, int) {
+    for (Index part = begin; part < end; ++part) scans.get()[part] = scan_part(part);
+  });
+  CompensatedSum<double> total;
+  for (Index part = 0; part < parts; ++part) {
+    if (scans.get()[part].bad_row >= 0) return scans.get()[part];
+    total.add(scans.get()[part].denominator);
+  }
+  return {total.value(), -1};
+}
+
+}  // namespace fused_xent::FUSED_XENT_TARGET

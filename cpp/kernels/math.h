@@ -1,0 +1,154 @@
+// The exponential, logarithm and tanh on vectors, over just the ranges that softmax needs.
+#pragma once
+
+#include "kernels/vec.h"
+
+namespace fused_xent::FUSED_XENT_TARGET {
+
+template <class T>
+struct Format;
+
+// kExp2 and kExp2m1 are minimax fits of P in 2^f = 1 + f P(f) on [-1/2, 1/2], for the relative
+// error of 2^f and of 2^f - 1. kAtanh is the series of atanh(s) / s in s^2.
+template <>
+struct Format<float> {
+  using Bits = std::uint32_t;
+  static constexpr int kMantissa = 23, kBias = 127;
+  static constexpr float kExp2[] = {
+      // 9.1e-8
+      0.69314698f, 0.24022242f, 0.055507338f, 0.0096715139f, 0.0013264708f};
+  static constexpr float kExp2m1[] = {
+      // 1.1e-8
+      0.69314719f, 0.24022650f, 0.055503574f, 0.0096182376f, 0.0013390735f, 0.00015403487f};
+  static constexpr float kAtanh[] = {1, 1.f / 3, 1.f / 5, 1.f / 7, 1.f / 9};
+};
+
+template <>
+struct Format<double> {
+  using Bits = std::uint64_t;
+  static constexpr int kMantissa = 52, kBias = 1023;
+  static constexpr double kExp2[] = {// 2.2e-16
+                                     0.6931471805599492,     0.240226506959091,
+                                     0.05550410866448175,    0.009618129107983146,
+                                     0.0013333558225809333,  0.00015403529994264457,
+                                     1.5252659423067633e-05, 1.3215653576687206e-06,
+                                     1.0208323792209512e-07, 7.038183678439454e-09};
+  static constexpr double kExp2m1[] = {
+      // 1.8e-17
+      0.6931471805599453,     0.24022650695910097,   0.055504108664821236,  0.009618129107607065,
+      0.001333355814653169,   0.000154035304414815,  1.525273370115269e-05, 1.3215442723789385e-06,
+      1.0178121327090158e-07, 7.072561780381749e-09, 4.4455328267299275e-10};
+  static constexpr double kAtanh[] = {1,       1. / 3,  1. / 5,  1. / 7,  1. / 9,
+                                      1. / 11, 1. / 13, 1. / 15, 1. / 17, 1. / 19};
+};
+
+// ln 2 and its reciprocal, each as a double and what the double leaves over.
+constexpr double kLn2 = 0.6931471805599453, kLn2Rest = 2.3190468138462996e-17;
+constexpr double kLog2E = 1.4426950408889634, kLog2ERest = 2.0355273740931033e-17;
+
+template <class V, class T, int K>
+FX_INLINE V polynomial(V x, const T (&coefficients)[K]) {
+  V sum = coefficients[K - 1];
+#pragma GCC unroll 16
+  for (int k = K - 2; k >= 0; --k) sum = fma(sum, x, coefficients[k]);
+  return sum;
+}
+
+// exp(x / unit) for x <= 0, within 3 ulp. The division is part of the range reduction, so it costs
+// no time and no accuracy. Exactly 1 at 0, never above 1, 0 where it would be subnormal, NaN for
+// NaN.
+template <class T>
+class Exp {
+ public:
+  explicit Exp(double unit) {
+    const double rate = kLog2E / unit;
+    rate_ = static_cast<T>(rate);
+    floor_ = static_cast<T>(-Format<T>::kBias / rate);
+    if constexpr (native::kHasFma) {
+      const double rest = (__builtin_fma(-rate, unit, kLog2E) + kLog2ERest) / unit;
+      low_ = static_cast<T>((rate - rate_) + rest);
+    } else {
+      // With half of its bits clear, high_ times any exponent is exact.
+      const double period = kLn2 * unit;
+      const double rest = __builtin_fma(kLn2, unit, -period) + kLn2Rest * unit;
+      const T rounded = static_cast<T>(period);
+      const Bits bits = read<Bits>(&rounded) & ~Bits{0xfff};
+      high_ = read<T>(&bits);
+      low_ = static_cast<T>((period - high_) + rest);
+    }
+  }
+
+  template <int N>
+  FX_INLINE Vec<T, N> operator()(Vec<T, N> x) const {
+    Vec<T, N> power;
+    const Vec<T, N> f = reduce(x, power);
+    return fma(polynomial(f, Format<T>::kExp2), f, 1) * power;
+  }
+
+  // Returns f in [-1/2, 1/2] and a power of two such that exp(x / unit) = power * 2^f.
+  template <int N>
+  FX_INLINE Vec<T, N> reduce(Vec<T, N> x, Vec<T, N>& power) const {
+    // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+    constexpr T kRound = T(Bits{3} << (Format<T>::kMantissa - 1)) + Format<T>::kBias;
+    x = max(floor_, x);
+    const Vec<T, N> rounded = fma(x, rate_, kRound), minus_n = kRound - rounded;
+    power = (rounded.template as<Bits>() << Format<T>::kMantissa).template as<T>();
+    if constexpr (native::kHasFma) return fma(x, low_, fma(x, rate_, minus_n));
+    return fma(minus_n, low_, fma(minus_n, high_, x)) * rate_;
+  }
+
+ private:
+  using Bits = typename Format<T>::Bits;
+  T rate_, floor_, low_, high_ = 0;
+};
+
+// log(1 + x) for finite x >= 0, within 4 ulp however small x is. NaN for NaN.
+template <class T, int N>
+FX_INLINE Vec<T, N> log1p(Vec<T, N> x) {
+  using V = Vec<T, N>;
+  using Bits = typename Format<T>::Bits;
+  constexpr int kMantissa = Format<T>::kMantissa;
+  constexpr T kInteger = T(Bits{1} << kMantissa);
+  // 1 + x = 2^k (1 + f), with 1 + f between the square roots of 1/2 and 2.
+  const auto bits = (x + 1).template as<Bits>();
+  const auto k = (bits - V(T(0.7071067811865476)).template as<Bits>()) >> kMantissa;
+  const auto reduced = x >= T(0.4143);
+  const V f = select(reduced, (bits - (k << kMantissa)).template as<T>() - 1, x);
+  const V exponent = (k | V(kInteger).template as<Bits>()).template as<T>() - kInteger;
+  const V twice_s = f / fma(f, T(0.5), 1);
+  const V series = polynomial(twice_s * twice_s * T(0.25), Format<T>::kAtanh);
+  return fma(twice_s, series, select(reduced, exponent * T(kLn2), 0));
+}
+
+// cap * tanh(x / cap) within 4 ulp, and its slope, which keeps its relative accuracy in the tails.
+// Infinities pass through with slope 1.
+template <class T>
+class Softcap {
+ public:
+  explicit Softcap(double cap)
+      : exp_(cap / 2), cap_(static_cast<T>(cap)), linear_below_(static_cast<T>(cap * 0x1p-27)) {}
+
+  template <int N>
+  FX_INLINE Vec<T, N> operator()(Vec<T, N> x, Vec<T, N>& slope) const {
+    using V = Vec<T, N>;
+    const auto sign = V(T(-0.0)).template as<Int<T>>();
+    const V minus_size = (x.template as<Int<T>>() | sign).template as<T>();
+    V power;
+    const V f = exp_.reduce(minus_size, power);
+    const V part = f * polynomial(f, Format<T>::kExp2m1);
+    const V decay = fma(power, part, power), decay_minus_1 = fma(power, part, power - 1);
+    const V inverse = 1 / (decay_minus_1 + 2);
+    const V size = decay_minus_1 * inverse * -cap_;
+    const V capped =
+        (size.template as<Int<T>>() | (x.template as<Int<T>>() & sign)).template as<T>();
+    const auto unchanged = (minus_size == -kInfinity<T>) | (minus_size > -linear_below_);
+    slope = select(unchanged, 1, decay * 4 * inverse * inverse);
+    return select(unchanged, x, capped);
+  }
+
+ private:
+  Exp<T> exp_;
+  T cap_, linear_below_;
+};
+
+}  // namespace fused_xent::FUSED_XENT_TARGET

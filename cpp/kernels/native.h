@@ -1,0 +1,212 @@
+// One register of the instruction set FUSED_XENT_TARGET: all that differs between targets.
+//
+// Nothing in this folder may call an inline function from outside the target's namespace (std::min,
+// std::vector): the linker keeps one copy of those, and it could be the AVX-512 one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#if defined(FUSED_XENT_AVX512) || defined(FUSED_XENT_AVX2)
+#include <immintrin.h>
+#elif defined(FUSED_XENT_NEON)
+#include <arm_neon.h>
+#endif
+
+#define FX_INLINE inline __attribute__((always_inline))
+#define FX_LAMBDA __attribute__((always_inline))
+
+namespace fused_xent::FUSED_XENT_TARGET {
+
+using Index = std::int64_t;
+using Half = std::uint16_t;
+
+#if defined(FUSED_XENT_AVX512)
+constexpr int kRegisterBytes = 64;
+#elif defined(FUSED_XENT_AVX2)
+constexpr int kRegisterBytes = 32;
+#else
+constexpr int kRegisterBytes = 16;
+#endif
+
+template <class T, int Bytes>
+struct NativeOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
+template <class T, int Bytes = kRegisterBytes>
+using Native = typename NativeOf<T, Bytes>::type;
+
+template <class T>
+constexpr int kWidth = kRegisterBytes / sizeof(T);
+
+template <class To>
+FX_INLINE To read(const void* from) {
+  To value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class From>
+FX_INLINE void write(void* to, From value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+namespace native {
+
+using F32 = Native<float>;
+using F64 = Native<double>;
+using U32 = Native<std::uint32_t>;
+
+// Every target defines:
+//   fma             a * b + c, rounded once if kHasFma
+//   max             NaN if b is NaN; either operand if a is
+//   widen, narrow   between 16-bit values in memory and 32-bit lanes
+//   load_float16, store_float16
+//   load_chunks     the register's 16-byte chunks, from `step` bytes apart in memory
+//   extract         one of those chunks
+
+#if defined(FUSED_XENT_AVX512)
+
+constexpr bool kHasFma = true;
+FX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+FX_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+// The zero-masking forms compile to the same instructions, and GCC 12 does not warn about them.
+FX_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+FX_INLINE F64 max(F64 a, F64 b) { return _mm512_maskz_max_pd(0xff, a, b); }
+FX_INLINE U32 widen(const Half* from) {
+  return (U32)_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from));
+}
+FX_INLINE void narrow(Half* to, U32 x) {
+  write(to, _mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)x));
+}
+FX_INLINE F32 load_float16(const Half* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+}
+FX_INLINE void store_float16(Half* to, F32 x) {
+  write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+FX_INLINE F32 load_chunks(const char* from, Index step) {
+  __m512 x = _mm512_castps128_ps512(read<__m128>(from));
+  x = _mm512_insertf32x4(x, read<__m128>(from + step), 1);
+  x = _mm512_insertf32x4(x, read<__m128>(from + 2 * step), 2);
+  return _mm512_insertf32x4(x, read<__m128>(from + 3 * step), 3);
+}
+template <int Chunk>
+FX_INLINE __m128 extract(F32 x) {
+  return _mm512_maskz_extractf32x4_ps(0xf, x, Chunk);
+}
+
+#elif defined(FUSED_XENT_AVX2)
+
+constexpr bool kHasFma = true;
+FX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+FX_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }
+FX_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+FX_INLINE F64 max(F64 a, F64 b) { return _mm256_max_pd(a, b); }
+FX_INLINE U32 widen(const Half* from) { return (U32)_mm256_cvtepu16_epi32(read<__m128i>(from)); }
+FX_INLINE void narrow(Half* to, U32 x) {
+  write(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                             _mm256_extracti128_si256((__m256i)x, 1)));
+}
+FX_INLINE F32 load_float16(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+FX_INLINE void store_float16(Half* to, F32 x) {
+  write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+FX_INLINE F32 load_chunks(const char* from, Index step) {
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(read<__m128>(from)), read<__m128>(from + step),
+                              1);
+}
+template <int Chunk>
+FX_INLINE __m128 extract(F32 x) {
+  return Chunk ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x);
+}
+
+#else
+
+FX_INLINE U32 widen(const Half* from) {
+  return __builtin_convertvector(read<Native<Half, 8> >(from), U32);
+}
+FX_INLINE void narrow(Half* to, U32 x) {
+  using Halves = Native<Half, 8>;
+  write(to, __builtin_convertvector(x, Halves));
+}
+FX_INLINE F32 load_chunks(const char* from, Index) { return read<F32>(from); }
+template <int Chunk>
+FX_INLINE F32 extract(F32 x) {
+  return x;
+}
+
+#if defined(FUSED_XENT_NEON)
+
+constexpr bool kHasFma = true;
+FX_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+FX_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
+FX_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
+FX_INLINE F64 max(F64 a, F64 b) { return vmaxq_f64(a, b); }
+FX_INLINE F32 load_float16(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+FX_INLINE void store_float16(Half* to, F32 x) { write(to, vcvt_f16_f32(x)); }
+
+#else
+
+constexpr bool kHasFma = false;
+template <class R>
+FX_INLINE R fma(R a, R b, R c) {
+  return a * b + c;
+}
+template <class R>
+FX_INLINE R max(R a, R b) {
+  return a > b ? a : b;
+}
+
+// Subnormal halves go through a float whose last bit is worth 2^-24, never through a subnormal one.
+FX_INLINE F32 load_float16(const Half* from) {
+  const U32 half = widen(from), size = half & 0x7fff;
+  const U32 normal = (size << 13) + (112u << 23);
+  const U32 subnormal = (U32)((F32)(size | 0x3f000000) - 0.5f);
+  const U32 bits = size < 0x400 ? subnormal : size >= 0x7c00 ? normal | 0x7f800000 : normal;
+  return (F32)(bits | (half ^ size) << 16);
+}
+FX_INLINE void store_float16(Half* to, F32 x) {
+  const U32 size = (U32)x & 0x7fffffff;
+  const U32 normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const U32 subnormal = (U32)((F32)size + 0.5f) & 0x7ff;
+  const U32 special = size > 0x7f800000 ? U32{} + 0x7e00 : U32{} + 0x7c00;
+  const U32 bits = size < (113u << 23) ? subnormal : size >= (143u << 23) ? special : normal;
+  narrow(to, bits | ((U32)x ^ size) >> 16);
+}
+
+#endif
+#endif
+
+FX_INLINE F32 load_bfloat16(const Half* from) { return (F32)(widen(from) << 16); }
+// Rounds to nearest even. A NaN's low bits could carry into its sign, so it is replaced.
+FX_INLINE void store_bfloat16(Half* to, F32 x) {
+  const U32 rounded = ((U32)x + 0x7fff + ((U32)x >> 16 & 1)) >> 16;
+  narrow(to, x == x ? rounded : U32{} + 0x7fc0);
+}
+
+// Calls body with each chunk's number as a compile-time constant.
+template <int Chunk = 0, class Body>
+FX_INLINE void for_chunks(Body body) {
+  body(std::integral_constant<int, Chunk>{});
+  if constexpr (Chunk + 1 < kRegisterBytes / 16) for_chunks<Chunk + 1>(body);
+}
+
+// Lane i of the result is lane Pick::at(i) of a followed by b.
+template <class Pick, class R, std::size_t... I>
+FX_INLINE R shuffle(R a, R b, std::index_sequence<I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::at(I)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){Pick::at(I)...});
+#endif
+}
+template <class Pick, class R>
+FX_INLINE R shuffle(R a, R b) {
+  return shuffle<Pick>(a, b, std::make_index_sequence<sizeof a / sizeof a[0]>{});
+}
+
+}  // namespace native
+}  // namespace fused_xent::FUSED_XENT_TARGET

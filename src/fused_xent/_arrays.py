@@ -1,0 +1,104 @@
+"""Turns what callers hold into arrays that a backend can read or write."""
+
+import numbers
+import sys
+from typing import Any
+
+import numpy as np
+
+from fused_xent._problem import BFLOAT16, FLOAT64, LOSS_TYPES, Array
+
+
+def as_real_array(name: str, value: Any) -> Array:
+    """An aligned array of booleans, integers or floats in native byte order, copied only if need be."""
+    if type(value) is not np.ndarray:
+        value = _to_array(name, value)
+    dtype = value.dtype
+    if dtype.kind not in "fiub" and dtype.newbyteorder("=") != BFLOAT16:
+        return _from_objects(name, value)
+    if not (dtype.isnative and value.flags.aligned):
+        value = value.astype(dtype.newbyteorder("="))
+    return value  # type: ignore[no-any-return]
+
+
+def _is_masked(value: Any) -> bool:
+    masked = sys.modules.get("numpy.ma")
+    return masked is not None and isinstance(value, masked.MaskedArray)
+
+
+def _to_array(name: str, value: Any) -> Array:
+    if _is_masked(value):
+        raise TypeError(
+            f"{name} must be a plain array, got a masked array: fill the masked entries, "
+            "logits with -inf and labels with ignore_index"
+        )
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def _from_objects(name: str, array: Array) -> Array:
+    """Data frames with mixed or nullable columns arrive as arrays of Python numbers."""
+    if array.dtype.kind != "O":
+        kind = "text" if array.dtype.kind in "UST" else "values"
+        raise TypeError(f"{name} must hold real numbers, got {kind} of type {array.dtype}")
+    for item in array.flat:
+        if not isinstance(item, numbers.Real | np.bool_):
+            raise TypeError(f"{name} must hold real numbers, got {item!r:.80}")
+    whole = all(
+        isinstance(item, numbers.Integral) and abs(int(item)) < 2**63 for item in array.flat
+    )
+    return array.astype(np.int64 if whole else np.float64)
+
+
+def as_logits(name: str, value: Any) -> Array:
+    array = as_real_array(name, value)
+    if array.dtype in LOSS_TYPES and isinstance(value, np.ndarray):
+        return array
+    if array.dtype.kind == "f" and array.dtype not in LOSS_TYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype}")
+    return array.astype(FLOAT64, copy=False)
+
+
+def empty_like(logits: Array) -> Array:
+    # A broadcast axis has no place in a memory order, and NumPy would make it the innermost.
+    return np.empty_like(logits, order="C" if 0 in logits.strides else "K")
+
+
+def check_out(out: Any, logits: Array, inputs: dict[str, Any]) -> Array:
+    """`inputs` are the caller's own arguments: a converted copy would hide an overlap."""
+    if not isinstance(out, np.ndarray) or _is_masked(out):
+        raise TypeError(f"out must be a writable array, got {type(out).__name__}")
+    array = np.asarray(out)
+    if array.shape != logits.shape:
+        raise ValueError(f"out must have the logits' shape {logits.shape}, got {array.shape}")
+    if array.dtype.newbyteorder("=") != logits.dtype:
+        raise TypeError(f"out must have the gradient's type {logits.dtype}, got {array.dtype}")
+    if not array.flags.forc and _overlaps_itself(array):
+        raise ValueError(f"out must not overlap itself, got strides {array.strides}")
+    if not array.flags.writeable:
+        raise ValueError("out must be writable, got a read-only array")
+    for name, given in inputs.items():
+        if given is None or isinstance(given, list | tuple):
+            continue
+        other = np.asarray(given)
+        if np.shares_memory(array, other) and not (name == "logits" and _same_view(array, other)):
+            raise ValueError(
+                f"out overlaps {name}: it must be the logits, or apart from all inputs"
+            )
+    return array
+
+
+def _overlaps_itself(array: Array) -> bool:
+    # Two elements that meet can be shifted until one is at 0 on the first axis where they differ.
+    parts = (array[(0,) * axis] for axis in range(array.ndim))
+    return any(np.shares_memory(part[:1], part[1:]) for part in parts)
+
+
+def _same_view(a: Array, b: Array) -> bool:
+    steps = zip(a.shape, a.strides, b.strides, strict=True)
+    return a is b or (
+        (a.ctypes.data, a.shape, a.dtype) == (b.ctypes.data, b.shape, b.dtype)
+        and all(length == 1 or left == right for length, left, right in steps)
+    )

@@ -1,0 +1,65 @@
+"""Finds and loads the backends."""
+
+import importlib
+import importlib.util
+import os
+import warnings
+from typing import Any, Final, cast
+
+from fused_xent._problem import Backend
+
+_MODULES: Final = {
+    "cpp": "fused_xent._xent_core",
+    "numba": "fused_xent._backends.jit",
+    "numpy": "fused_xent._backends.reference",
+}
+
+_loaded: dict[str | None, Backend] = {}
+_why_no_cpp = ""
+
+try:
+    _core = importlib.import_module(_MODULES["cpp"])
+except ModuleNotFoundError:
+    _why_no_cpp = (
+        "the C++ extension could not be built during the install; "
+        "reinstall with GCC or Clang at hand, and `pip install -v` shows the build's errors"
+    )
+except ImportError as error:
+    _why_no_cpp = f"the C++ extension does not load: {error}"
+else:
+    if _requested := os.environ.get("FUSED_XENT_ISA"):
+        try:
+            _core.use_instruction_set(_requested)
+        except ValueError as error:
+            raise ValueError(f"FUSED_XENT_ISA: {error}") from None
+
+
+def present() -> list[str]:
+    """The backends of this installation, fastest first."""
+    absent = {"cpp": bool(_why_no_cpp), "numba": importlib.util.find_spec("numba") is None}
+    return [name for name in _MODULES if not absent.get(name)]
+
+
+def instruction_set() -> str:
+    return f"none ({_why_no_cpp})" if _why_no_cpp else str(_core.instruction_set())
+
+
+def get_backend(name: str | None) -> Backend:
+    try:
+        return _loaded[name]
+    except (KeyError, TypeError):
+        pass
+    _loaded[name] = backend = _load(name)
+    return backend
+
+
+def _load(name: Any) -> Backend:
+    if name is None:
+        name = "numba" if _why_no_cpp else "cpp"
+        if _why_no_cpp:
+            message = f"fused-xent runs on Numba, which is slower, because {_why_no_cpp}"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+    if not isinstance(name, str) or name not in present():
+        reason = f" ({_why_no_cpp})" if name == "cpp" else ""
+        raise ValueError(f"backend must be None or one of {present()}, got {name!r}{reason}")
+    return cast(Backend, importlib.import_module(_MODULES[name]))

@@ -1,0 +1,181 @@
+"""What the Numba kernel is built from: raw memory, the storage types, exp and exact sums.
+
+Loops run over pointers, not arrays: without index checks and reference counts they vectorise.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Final, TypeVar, cast
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+F = TypeVar("F", bound=Callable[..., Any])
+Pointer = Any
+
+# The codes of the storage types.
+F16, BF16, F32, F64, I32, I64 = range(6)
+
+
+def compiled(*, fastmath: Any = False) -> Callable[[F], F]:
+    return cast(
+        Callable[[F], F],
+        numba.njit(
+            nogil=True,
+            error_model="numpy",
+            fastmath=fastmath,
+            no_cpython_wrapper=True,
+            no_cfunc_wrapper=True,
+        ),
+    )
+
+
+def entry_point(function: F) -> F:
+    """Compile on the first call, and keep the result on disk if any cache folder is writable."""
+    try:
+        return cast(F, numba.njit(nogil=True, error_model="numpy", cache=True)(function))
+    except RuntimeError:
+        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def _reinterpret(result: Any, instruction: str) -> Callable[[Any], Any]:
+    def declare(typing_context: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return getattr(builder, instruction)(arguments[0], context.get_value_type(result))
+
+        return result(value), generate
+
+    return cast(Callable[[Any], Any], intrinsic(declare))
+
+
+halves: Final = _reinterpret(types.CPointer(types.uint16), "inttoptr")
+floats: Final = _reinterpret(types.CPointer(types.float32), "inttoptr")
+doubles: Final = _reinterpret(types.CPointer(types.float64), "inttoptr")
+int32s: Final = _reinterpret(types.CPointer(types.int32), "inttoptr")
+int64s: Final = _reinterpret(types.CPointer(types.int64), "inttoptr")
+_bits_of_float: Final = _reinterpret(types.uint32, "bitcast")
+_bits_of_double: Final = _reinterpret(types.int64, "bitcast")
+_float_of_bits: Final = _reinterpret(types.float32, "bitcast")
+_double_of_bits: Final = _reinterpret(types.float64, "bitcast")
+
+
+@compiled()
+def _from_half(half: int, code: int) -> Any:
+    if code == BF16:
+        return _float_of_bits(np.uint32(half << 16))
+    size = half & 0x7FFF
+    normal = (size << 13) + (112 << 23) | (0x7F800000 if size >= 0x7C00 else 0)
+    value = np.float32(size * 2.0**-24) if size < 0x400 else _float_of_bits(np.uint32(normal))
+    return -value if half & 0x8000 else value
+
+
+@compiled()
+def _to_half(value: float, code: int) -> Any:
+    """Round to float32, then to the nearest even half."""
+    single = np.float32(value)
+    bits = np.int64(_bits_of_float(single))
+    if code == BF16:
+        return 0x7FC0 if single != single else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    size = bits & 0x7FFFFFFF
+    half = min((size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+    if size < 113 << 23:
+        half = np.int64(_bits_of_float(abs(single) + np.float32(0.5))) & 0x7FF
+    return (0x7E00 if single != single else half) | (bits >> 16 & 0x8000)
+
+
+@compiled()
+def _copy(source: Pointer, source_step: int, n: int, target: Pointer, target_step: int) -> None:
+    if source_step == 1 and target_step == 1:
+        for i in range(n):
+            target[i] = source[i]
+    else:
+        for i in range(n):
+            target[i * target_step] = source[i * source_step]
+
+
+@compiled()
+def load(address: int, code: int, step: int, n: int, values: Pointer) -> None:
+    if code == F32:
+        _copy(floats(address), step, n, values, np.int64(1))
+    elif code == F64:
+        _copy(doubles(address), step, n, values, np.int64(1))
+    else:
+        source = halves(address)
+        for i in range(n):
+            values[i] = _from_half(np.int64(source[i * step]), code)
+
+
+@compiled()
+def store(values: Pointer, n: int, address: int, code: int, step: int) -> None:
+    if code == F32:
+        _copy(values, np.int64(1), n, floats(address), step)
+    elif code == F64:
+        _copy(values, np.int64(1), n, doubles(address), step)
+    else:
+        target = halves(address)
+        for i in range(n):
+            target[i * step] = _to_half(values[i], code)
+
+
+@compiled()
+def _ordered(bits: int) -> int:
+    """Maps a double's bits to an integer of the same order, and back."""
+    return bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)
+
+
+@compiled()
+def largest(values: Pointer, n: int) -> Any:
+    """A NaN may or may not show. A maximum of integers vectorises; one of floats does not."""
+    top = _ordered(_bits_of_double(values[0]))
+    for i in range(n):
+        top = max(top, _ordered(_bits_of_double(values[i])))
+    return _double_of_bits(_ordered(top))
+
+
+_TAYLOR: Final = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
+_LOG2_E: Final = 1 / math.log(2)
+# Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+_ROUND: Final = 1.5 * 2.0**52 + 1023
+
+
+@compiled(fastmath={"contract"})
+def exponentiate(values: Pointer, n: int, top: float, unit: Any) -> None:
+    """Replace each x <= top with exp((x - top) / unit), within 3 ulp; 0 if that is subnormal.
+
+    `unit` holds its own inverse, and ln 2 times itself in two parts.
+    """
+    inverse, high, low = unit.inverse, unit.high, unit.low
+    floor, rate = -1023 * (high + low), inverse * _LOG2_E
+    for i in range(n):
+        x = values[i] - top
+        x = floor if x < floor else x
+        rounded = x * rate + _ROUND
+        power = rounded - _ROUND
+        r = (x - power * high - power * low) * inverse
+        series = 0.0
+        for coefficient in _TAYLOR:
+            series = series * r + coefficient
+        values[i] = series * _double_of_bits(_bits_of_double(rounded) << 52)
+
+
+@compiled(fastmath={"reassoc"})
+def _plain_sum(values: Pointer, begin: int, end: int) -> float:
+    found = 0.0
+    for i in range(begin, end):
+        found += values[i]
+    return found
+
+
+@compiled()
+def total(values: Pointer, n: int) -> float:
+    """Short vectorised sums, added up with compensation."""
+    found = lost = 0.0
+    for begin in range(0, n, 256):
+        part = _plain_sum(values, begin, min(n, begin + 256))
+        following = found + part
+        taken = following - found
+        lost += (found - (following - taken)) + (part - taken)
+        found = following
+    return found if lost != lost else found + lost

@@ -1,0 +1,86 @@
+"""Checks of the targets and the weights."""
+
+from typing import Any, Final
+
+import numpy as np
+
+from fused_xent._arrays import as_real_array
+from fused_xent._layout import Layout
+from fused_xent._problem import FLOAT32, FLOAT64, INT32, INT64, LOSS_TYPES, Array, Options
+
+_LABEL_TYPES: Final = frozenset({INT32, INT64, FLOAT32, FLOAT64})
+
+
+class LabelError(ValueError, IndexError):
+    """A label that is neither a class nor `ignore_index`."""
+
+
+def label_error(targets: Array, row: int, layout: Layout, options: Options) -> LabelError:
+    position = layout.position(row)
+    value = targets.reshape(layout.batch_shape)[position].item()
+    ignored = "" if options.ignore_index is None else f" or ignore_index ({options.ignore_index})"
+    return LabelError(
+        f"targets{list(position) or ''} is {value!r}, "
+        f"but a label must be a whole number in [0, {layout.classes}){ignored}"
+    )
+
+
+def holds_labels(shape: tuple[int, ...], is_integer: bool, layout: Layout) -> bool:
+    """Whether targets of this shape are labels. If not, they are probabilities."""
+    if shape == layout.shape:
+        return layout.classes == 1 and is_integer
+    if layout.is_per_row(shape):
+        return True
+    raise ValueError(
+        f"targets must have shape {layout.batch_shape} (labels) or {layout.shape} "
+        f"(probabilities) for class axis {layout.axis}, got {shape}"
+    )
+
+
+def as_labels(targets: Array, layout: Layout, options: Options) -> tuple[Array, Options]:
+    """The labels in a type that backends read, and `ignore_index` as it compares with them."""
+    labels = layout.column(targets)
+    dtype = labels.dtype
+    ignored = options.ignore_index
+    if ignored is not None and (dtype.kind == "u" or not -(2**63) <= ignored < 2**63):
+        # The upper half of uint64 wraps to negative labels, so its `ignore_index` wraps too.
+        reachable = dtype.kind == "u" and 0 <= ignored < 2**64
+        wrapped = (ignored + 2**63) % 2**64 - 2**63
+        options = options._replace(ignore_index=wrapped if reachable else None)
+    if dtype not in _LABEL_TYPES:
+        is_integer = dtype.kind in "iub"
+        labels = labels.astype(
+            FLOAT64 if not is_integer else INT32 if dtype.itemsize < 4 else INT64
+        )
+    return labels, options
+
+
+def as_probabilities(targets: Array, layout: Layout) -> Array:
+    if targets.dtype not in LOSS_TYPES:
+        targets = targets.astype(FLOAT32 if targets.itemsize < 4 else FLOAT64)
+    return layout.matrix(targets)
+
+
+def check_weight_shape(shape: tuple[int, ...], layout: Layout) -> None:
+    if shape != (layout.classes,):
+        raise ValueError(f"weight must have shape ({layout.classes},), one per class, got {shape}")
+
+
+def check_sample_weight_shape(shape: tuple[int, ...], layout: Layout) -> None:
+    if not layout.is_per_row(shape):
+        raise ValueError(
+            f"sample_weight must have shape {layout.batch_shape}, one per row, got {shape}"
+        )
+
+
+def as_weight(value: Any, layout: Layout) -> Array:
+    weight = as_real_array("weight", value)
+    check_weight_shape(weight.shape, layout)
+    return np.ascontiguousarray(weight, FLOAT64)
+
+
+def as_sample_weight(value: Any, layout: Layout) -> Array:
+    weight = as_real_array("sample_weight", value)
+    check_sample_weight_shape(weight.shape, layout)
+    column = layout.column(weight)
+    return column if column.dtype == FLOAT32 else column.astype(FLOAT64, copy=False)

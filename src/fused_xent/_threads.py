@@ -1,0 +1,58 @@
+"""How many threads a call may use."""
+
+import contextlib
+import os
+
+from fused_xent._options import check_integer
+from fused_xent._version import __version__
+
+_MOST = 4096
+
+
+def _default_count() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    own = os.environ.get("FUSED_XENT_NUM_THREADS", "").strip()
+    # OpenMP allows a list, one entry for each level of nesting. Its faults are not ours to report.
+    cap = own or os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if cap.isdecimal() and int(cap) > 0:
+        return min(cpus, int(cap))
+    if own:
+        raise ValueError(f"FUSED_XENT_NUM_THREADS must be a positive integer, got {own!r}")
+    return cpus
+
+
+count = _default_count()
+
+
+def get_num_threads() -> int:
+    """Return the most threads that one call uses."""
+    return count
+
+
+def set_num_threads(n: int) -> None:
+    """Set the most threads that one call uses, for the whole process. Results do not change."""
+    global count
+    threads = check_integer("the number of threads", n)
+    if not 1 <= threads <= _MOST:
+        raise ValueError(f"the number of threads must be from 1 to {_MOST}, got {threads}")
+    count = threads
+
+
+with contextlib.suppress(ImportError, AttributeError):  # threadpoolctl is absent, or before 3.2
+    import threadpoolctl
+
+    class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+        user_api = internal_api = "fused_xent"
+        filename_prefixes = ("_xent_core",)
+
+        def get_num_threads(self) -> int:
+            return count
+
+        def set_num_threads(self, num_threads: int) -> None:
+            set_num_threads(min(max(num_threads, 1), _MOST))
+
+        def get_version(self) -> str:
+            return __version__
+
+    threadpoolctl.register(_Controller)

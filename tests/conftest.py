@@ -1,0 +1,35 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import ENGINES, use_engine
+
+import fused_xent
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=ENGINES)
+def backend(request):
+    """The name of each backend in turn; "cpp" once for each instruction set of this CPU."""
+    with use_engine(request.param) as name:
+        yield name
+
+
+@pytest.fixture
+def xent(backend):
+    return functools.partial(fused_xent.fused_softmax_xent, backend=backend)
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    before = fused_xent.get_num_threads()
+    yield
+    fused_xent.set_num_threads(before)

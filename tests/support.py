@@ -1,0 +1,200 @@
+"""Data and comparisons that the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import ml_dtypes
+import numpy as np
+
+import fused_xent
+from fused_xent import _backends
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT_TYPES = [np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64")]
+EXTRAS = ("logsumexp", "entropy", "prediction", "hessian")
+# One width for each way through the C++ kernels: lanes, a block, several blocks.
+WIDTHS = [3, 17, 131, 9001]
+
+ENGINES = ["numpy", "numba"]
+if "cpp" in _backends.present():
+    from fused_xent import _xent_core
+
+    ENGINES += _xent_core.instruction_sets()
+
+
+@contextlib.contextmanager
+def use_engine(engine):
+    if engine in ("numpy", "numba"):
+        yield engine
+        return
+    before = _xent_core.instruction_set()
+    _xent_core.use_instruction_set(engine)
+    try:
+        yield "cpp"
+    finally:
+        _xent_core.use_instruction_set(before)
+
+
+def batch(rows, classes, dtype="float32", spread=3.0, seed=0):
+    rng = np.random.default_rng(seed)
+    logits = (spread * rng.standard_normal((rows, classes), np.float32)).astype(dtype)
+    return logits, rng.integers(classes, size=rows)
+
+
+def soft_targets(shape, seed=1, axis=-1):
+    q = np.random.default_rng(seed).random(shape)
+    return q / q.sum(axis, keepdims=True)
+
+
+def assert_same_bits(a, b):
+    a, b = np.asarray(a), np.asarray(b)
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    assert a.tobytes() == b.tobytes()
+
+
+def run_python(code, timeout=300, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def _split_off_specials(got, want):
+    """Asserts that NaN and infinities agree, and returns both with 0 in their place."""
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    special = ~(np.isfinite(got) & np.isfinite(want))
+    np.testing.assert_array_equal(got[special], want[special])
+    return np.where(special, 0, got), np.where(special, 0, want)
+
+
+def assert_values_close(got, want, relative, allowance=0.0):
+    got, want = _split_off_specials(got, want)
+    excess = np.abs(got - want) - relative * np.abs(want) - allowance
+    assert not (excess > 0).any(), f"got {got[excess > 0][:4]}, want {want[excess > 0][:4]}"
+
+
+def _norms(matrix, axis):
+    size = np.abs(matrix).max(axis, keepdims=True, initial=0)
+    return np.linalg.norm(matrix / np.where(size, size, 1), axis=axis) * size.squeeze(axis)
+
+
+def assert_rows_close(got, want, relative, allowance=0.0, axis=-1):
+    """The accuracy table's bound on each row's norm. A half type adds one rounding an element."""
+    dtype = got.dtype
+    got, want = _split_off_specials(got, want)
+    error = np.abs(got - want)
+    if dtype.itemsize == 2:
+        info = ml_dtypes.finfo(dtype)
+        spacing = np.maximum(np.abs(want) * float(info.eps), float(info.smallest_subnormal))
+        error = np.maximum(error - spacing / 2, 0)
+    errors, sizes = _norms(error, axis), _norms(want, axis)
+    failed = errors > relative * sizes + allowance
+    assert not failed.any(), f"errors {errors[failed][:4]} in rows of norm {sizes[failed][:4]}"
+
+
+def bounds(dtype):
+    """The relative bound, and the size below which a term may be flushed."""
+    if dtype.itemsize == 8:
+        return 1e-13, np.finfo(np.float64).tiny
+    return 1e-5, float(np.finfo(np.float32).tiny)
+
+
+def assert_matches_reference(result, logits, targets, **options):
+    """Holds a result to the accuracy table, against the reference on the same stored values."""
+    options = {name: value for name, value in options.items() if name not in ("out", "backend")}
+    axis, extras = options.get("axis", -1), options.get("extras", ())
+    exact = np.asarray(logits, np.float64)
+    want = fused_xent.fused_softmax_xent(exact, targets, **options, backend="numpy")
+    relative, flushed = bounds(logits.dtype)
+    flushed *= exact.shape[axis]
+    assert result.grad.dtype == logits.dtype.newbyteorder("=")
+    assert result.loss.dtype == (np.float64 if logits.dtype.itemsize == 8 else np.float32)
+
+    with np.errstate(all="ignore"):
+        temperature = options.get("temperature", 1)
+        if options.get("softcap"):
+            ulp = np.finfo(result.loss.dtype).eps
+            relative += 8 * ulp * options["softcap"] / temperature
+        loss_terms, gradient_terms, lse_terms = _term_sizes(exact, targets, options)
+        assert_values_close(result.loss, want.loss, relative, relative * loss_terms + flushed)
+        gradient_terms = relative * gradient_terms / temperature
+        scaled_terms = gradient_terms * abs(options.get("grad_scale", 1)) + flushed
+        assert_rows_close(result.grad, want.grad, relative, scaled_terms, axis)
+        if "hessian" in extras:
+            allowance = gradient_terms / temperature + flushed
+            assert_rows_close(result.hessian, want.hessian, relative, allowance, axis)
+        if "logsumexp" in extras:
+            assert_values_close(
+                result.logsumexp, want.logsumexp, relative, relative * lse_terms + flushed
+            )
+    if "entropy" in extras:
+        assert_values_close(result.entropy, want.entropy, relative, flushed * 1000)
+    if "prediction" in extras:
+        assert_same_bits(result.prediction, want.prediction)
+
+
+def _term_sizes(x, targets, options):
+    """The size of the terms that can cancel in the loss, each gradient row and each logsumexp.
+
+    With hard labels and weights of one sign nothing cancels, and the first two are 0.
+    """
+    axis, temperature = options.get("axis", -1), options.get("temperature", 1)
+    top = np.abs(x.max(axis))
+    lse = np.nan_to_num(top / temperature, posinf=0) + np.log(x.shape[axis])
+    weights = {
+        k: np.asarray(options[k], float)
+        for k in ("weight", "sample_weight")
+        if options.get(k) is not None
+    }
+    signed = any((w < 0).any() for w in weights.values())
+    soft = np.shape(targets) == x.shape or options.get("label_smoothing") or options.get("z_loss")
+    if not (signed or soft):
+        return 0, 0, lse
+
+    def losses(**changes):
+        kept = {k: v for k, v in options.items() if k not in ("extras", "grad_scale")}
+        return fused_xent.cross_entropy(x, targets, **kept | changes, backend="numpy")
+
+    positive = {name: np.abs(w) for name, w in weights.items()}
+    divisor = abs(_divisor(x, targets, options))
+    rows = losses(**positive, reduction="none", normalizer=None)
+    s = positive.get("sample_weight", np.ones(lse.shape)).reshape(lse.shape)
+    z_loss = options.get("z_loss", 0)
+    rows = np.nan_to_num(rows * signed + s * z_loss * lse**2, posinf=0)
+    mass = positive.get("weight", np.ones(1)).max()
+    if np.shape(targets) == x.shape:
+        mass = mass * np.maximum(np.abs(np.asarray(targets, float)).sum(axis), 1)
+    loss = rows if options.get("reduction") == "none" else rows.sum() / divisor
+    return loss, s * (mass + 2 * z_loss * lse) / divisor, lse
+
+
+def _divisor(x, targets, options):
+    if options.get("reduction", "mean") != "mean":
+        return 1
+    if options.get("normalizer") is not None:
+        return options["normalizer"]
+    shares = np.ones(x.size // x.shape[options.get("axis", -1)])
+    if options.get("sample_weight") is not None:
+        shares = np.ravel(options["sample_weight"]).astype(float)
+    if np.shape(targets) == x.shape and x.shape[options.get("axis", -1)] > 1:
+        return shares.sum()
+    labels = np.ravel(targets).astype(np.int64)
+    counted = labels != options.get("ignore_index", -100)
+    if options.get("weight") is not None and np.shape(targets) != x.shape:
+        return (shares[counted] * np.asarray(options["weight"])[labels[counted]]).sum()
+    return shares[counted].sum()
+
+
+def check(xent, logits, targets, **options):
+    """Runs a call and holds it to the reference."""
+    before = logits.copy()
+    result = xent(logits, targets, **options)
+    assert_matches_reference(result, before, targets, **options)
+    return result

@@ -1,0 +1,38 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from random_problems import check_random_problem
+from support import check
+
+seeds = st.integers(0, 2**32 - 1)
+
+
+@settings(max_examples=300)
+@given(seeds, array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=7), st.integers(1, 140))
+def test_small_problems_match_the_reference(xent, seed, batch_shape, classes):
+    check_random_problem(xent, np.random.default_rng(seed), batch_shape, classes)
+
+
+@settings(max_examples=40)
+@given(seeds, st.integers(1, 5), st.integers(500, 13000))
+def test_wide_problems_match_the_reference(xent, seed, rows, classes):
+    check_random_problem(xent, np.random.default_rng(seed), (rows,), classes)
+
+
+@settings(max_examples=150)
+@given(
+    arrays(
+        np.float32,
+        array_shapes(min_dims=2, max_dims=2, max_side=70),
+        elements=st.floats(-(2.0**120), 2.0**120, width=32),
+    )
+)
+def test_logits_of_any_size_match_the_reference(xent, logits):
+    check(
+        xent,
+        logits,
+        np.arange(len(logits)) % logits.shape[1],
+        reduction="none",
+        extras=["prediction", "entropy"],
+    )

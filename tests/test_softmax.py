@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import scipy.special
+from support import FLOAT_TYPES, WIDTHS, assert_rows_close, assert_values_close, batch, bounds
+
+from fused_xent import entropy, log_softmax, logsumexp, softmax
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("axis", [0, -1])
+def test_values_match_scipy(backend, width, dtype, axis):
+    x = batch(37, width, dtype)[0]
+    x[0, 1] = -np.inf
+    exact, (relative, _) = x.astype(np.float64), bounds(dtype)
+    for ours, theirs in (softmax, scipy.special.softmax), (log_softmax, scipy.special.log_softmax):
+        got = ours(x, axis, backend=backend)
+        assert got.dtype == dtype
+        assert_rows_close(got, theirs(exact, axis), relative, axis=axis)
+    got = logsumexp(x, axis, backend=backend)
+    assert got.dtype == (np.float64 if dtype == np.float64 else np.float32)
+    assert_values_close(got, scipy.special.logsumexp(exact, axis), relative, relative)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_confident_rows_keep_their_small_logarithm(backend, width):
+    x = np.full(width, -40, np.float32)
+    x[-1] = 0
+    rest = (width - 1) * np.exp(-40)
+    assert_values_close(log_softmax(x, backend=backend)[-1], -rest, 1e-5)
+    assert_values_close(logsumexp(x, backend=backend), rest, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_undefined_rows(backend, dtype):
+    x = np.array([[-np.inf, -np.inf], [np.inf, 0], [np.inf, np.nan], [0, -np.inf]], dtype)
+    np.testing.assert_array_equal(logsumexp(x, backend=backend), [-np.inf, np.inf, np.nan, 0])
+    np.testing.assert_array_equal(
+        softmax(x, backend=backend).astype(float), [[np.nan] * 2] * 3 + [[1, 0]]
+    )
+    np.testing.assert_array_equal(
+        log_softmax(x, backend=backend).astype(float), [[np.nan] * 2] * 3 + [[0, -np.inf]]
+    )
+
+
+def test_entropy_in_nats_and_bits():
+    assert entropy([0.5, 0.25, 0.25, 0], base=2) == pytest.approx(1.5, rel=1e-15)
+    assert str(entropy([1, 0])) == "0.0"
+    p = softmax(batch(6, 20)[0].reshape(2, 3, 20), axis=1)
+    assert entropy(p, axis=1).dtype == np.float32
+    np.testing.assert_allclose(
+        entropy(p, axis=1), scipy.special.entr(p.astype(float)).sum(1), rtol=1e-6
+    )
+    assert np.isnan(entropy([np.nan, 1]))
+
+
+def test_entropy_refuses_what_is_no_probability_or_base():
+    with pytest.raises(ValueError, match=r"p must.*-0\.5"):
+        entropy([1.5, -0.5])
+    for base in 1, 0, -2, np.nan:
+        with pytest.raises(ValueError, match="base"):
+            entropy([1.0], base=base)

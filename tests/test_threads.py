@@ -1,0 +1,126 @@
+"""Equal bits on any thread count, concurrent callers, fork, and the thread controls."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+from support import EXTRAS, WIDTHS, assert_same_bits, batch, check, run_python, soft_targets
+
+import fused_xent
+
+
+@pytest.mark.parametrize(
+    "shape", [(150_001, 3), (3001, 200), (41, 20_011), (1, 300_007), (3, 262_144)], ids=str
+)
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("soft", [False, True])
+def test_same_bits_on_any_number_of_threads(xent, shape, dtype, soft):
+    logits, labels = batch(*shape, dtype, spread=10)
+    targets = soft_targets(shape) if soft else labels
+    options = {"sample_weight": soft_targets(shape[0]), "extras": EXTRAS, "z_loss": 1e-3}
+    fused_xent.set_num_threads(1)
+    want = xent(logits, targets, **options)
+    for threads in 2, 7:
+        fused_xent.set_num_threads(threads)
+        got = xent(logits, targets, **options)
+        for name in "loss", "grad", *EXTRAS:
+            assert_same_bits(getattr(got, name), getattr(want, name))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_row_does_not_depend_on_its_neighbours_or_address(xent, width, dtype):
+    logits, labels = batch(70, width, dtype)
+    options = {"reduction": "none", "label_smoothing": 0.1}
+    want = xent(logits, labels, **options)
+    for row in range(0, 70, 3):
+        moved = np.zeros(width + row, dtype)[row:]
+        moved[:] = logits[row]
+        got = xent(moved, labels[row], out=moved, **options)
+        assert_same_bits(got.loss, want.loss[row])
+        assert_same_bits(got.grad, want.grad[row])
+
+
+def test_concurrent_callers(xent):
+    fused_xent.set_num_threads(3)
+    problems = [batch(600_000 // width, width, seed=width) for width in WIDTHS]
+    wanted = [check(xent, *problem) for problem in problems]
+    with ThreadPoolExecutor(6) as pool:
+        for i, got in enumerate(pool.map(lambda problem: xent(*problem), problems * 6)):
+            assert_same_bits(got.loss, wanted[i % 4].loss)
+            assert_same_bits(got.grad, wanted[i % 4].grad)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in ("cpp", "numba") if name in fused_xent._backends.present()]
+)
+def test_fork_during_another_threads_call_and_exit_with_live_workers(name):
+    done = run_python(f"""
+        import os, signal, threading, numpy as np, fused_xent
+        fused_xent.set_num_threads(3)
+        x = np.random.default_rng(0).normal(size=(300, 3000))
+        call = lambda: fused_xent.fused_softmax_xent(x, np.arange(300), backend={name!r}).loss
+        want, stop = call(), threading.Event()
+        def keep_calling():
+            while not stop.is_set():
+                call()
+        thread = threading.Thread(target=keep_calling)
+        thread.start()
+        statuses = []
+        for _ in range(15):
+            if (pid := os.fork()) == 0:
+                signal.alarm(20)
+                os._exit(int(call() != want))
+            statuses.append(os.waitpid(pid, 0)[1])
+        stop.set()
+        assert not any(statuses), statuses
+    """)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("own", "openmp", "cap"),
+    [
+        ("", "", None),
+        ("1", "2", 1),
+        ("2", "1", 2),
+        ("", "1,4", 1),
+        ("999", "", None),
+        ("", "many", None),
+    ],
+)
+def test_default_thread_count(own, openmp, cap):
+    code = "import fused_xent; print(fused_xent.get_num_threads())"
+    done = run_python(code, FUSED_XENT_NUM_THREADS=own, OMP_NUM_THREADS=openmp)
+    assert int(done.stdout) == min(len(os.sched_getaffinity(0)), cap or 999)
+
+
+def test_default_thread_count_follows_the_affinity():
+    done = run_python("""
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import fused_xent
+        print(fused_xent.get_num_threads())
+    """)
+    assert int(done.stdout) == 1
+
+
+def test_bad_thread_counts_are_refused():
+    for count, error in (0, ValueError), (-1, ValueError), (2.0, TypeError), (None, TypeError):
+        with pytest.raises(error, match="number of threads"):
+            fused_xent.set_num_threads(count)
+    assert (
+        "FUSED_XENT_NUM_THREADS must be"
+        in run_python("import fused_xent", FUSED_XENT_NUM_THREADS="0").stderr
+    )
+
+
+def test_threadpoolctl_sees_and_limits_the_pool():
+    fused_xent.set_num_threads(5)
+    (pool,) = (info for info in threadpoolctl.threadpool_info() if info["user_api"] == "fused_xent")
+    assert pool["num_threads"] == 5
+    with threadpoolctl.threadpool_limits(1):
+        assert fused_xent.get_num_threads() == 1
+    assert fused_xent.get_num_threads() == 5
