@@ -1,4 +1,4 @@
-"""Data as people hold it gives the clean form's result. Bad input is refused with nothing written."""
+"""Data as people hold it gives the clean result. Bad input is refused with nothing written."""
 
 import pickle
 import re
@@ -118,12 +118,25 @@ def test_with_one_class_floats_are_probabilities_and_integers_labels(xent):
 @pytest.mark.parametrize(
     ("dtype", "label", "ignore_index", "ignored"),
     [
-        ("u1", 156, -100, False), ("u1", 255, -1, False), ("u1", 255, 255, True), ("i1", -1, 255, False),
-        ("i4", 5, 2**32 + 5, False), ("i8", 2**32 + 1, None, False), ("i8", -100, None, False), ("i8", 2**63 - 1, 2**63 - 1, True),
-        ("i8", 2**63 - 2, 2**63 - 1, False), ("i8", -1, 2**64 - 1, False), ("u8", 2**64 - 100, -100, False), ("u8", 2**64 - 1, 2**64 - 1, True),
-        ("f4", -100, -100, True), ("f4", 2**24, 2**24 + 1, False), ("f8", 2**53, 2**53 + 1, False), ("f2", 2048, 2049, False), ("f8", -100.5, -100, False),
+        ("u1", 156, -100, False),
+        ("u1", 255, -1, False),
+        ("u1", 255, 255, True),
+        ("i1", -1, 255, False),
+        ("i4", 5, 2**32 + 5, False),
+        ("i8", 2**32 + 1, None, False),
+        ("i8", -100, None, False),
+        ("i8", 2**63 - 1, 2**63 - 1, True),
+        ("i8", 2**63 - 2, 2**63 - 1, False),
+        ("i8", -1, 2**64 - 1, False),
+        ("u8", 2**64 - 100, -100, False),
+        ("u8", 2**64 - 1, 2**64 - 1, True),
+        ("f4", -100, -100, True),
+        ("f4", 2**24, 2**24 + 1, False),
+        ("f8", 2**53, 2**53 + 1, False),
+        ("f2", 2048, 2049, False),
+        ("f8", -100.5, -100, False),
     ],
-)  # fmt: skip
+)
 def test_ignore_index_is_compared_by_value(xent, dtype, label, ignore_index, ignored):
     labels = np.array([0, 1, label, 2], dtype)
     if ignored:

@@ -1,8 +1,9 @@
 // Chooses a kernel and spreads its groups of rows over threads. Built once per instruction set.
 #include "core/kernels.h"
 
-#include "kernels/lane_kernel.h"
-#include "kernels/row_kernel.h"
+#include "kernels/lane_mover.h"
+#include "kernels/long_row_kernel.h"
+#include "kernels/tile_kernel.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 namespace {
@@ -13,6 +14,8 @@ constexpr Index kElementsPerThread = 1 << 15, kLeastClaim = 1 << 13;
 constexpr Index kMostClaim = 1 << 22;
 // A row's own bookkeeping costs about as much as this many classes.
 constexpr Index kRowCost = 4;
+// Up to here, transposing rows into lanes costs less than reducing each across a vector.
+constexpr Index kMostLaneClasses = 96;
 
 // The total has the same bits on any number of threads: groups are fixed, and added in order.
 template <class Kernel, class T>
@@ -20,7 +23,8 @@ double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
   const Problem& problem = plan.problem;
   const Index rows = Kernel::group_rows(problem), groups = divide_up(problem.rows, rows);
   threads = static_cast<int>(lesser(threads, groups));
-  const Index scratch_size = round_up(Kernel::scratch_size(plan, rows), 32);
+  // A page between the threads' scratch keeps the hardware's prefetcher from stealing lines.
+  const Index scratch_size = round_up(Kernel::scratch_size(plan, rows), 16) + 4096 / sizeof(T);
   const Buffer<T> scratch(threads * scratch_size);
   const Buffer<double> losses(groups);
   const Index cost = rows * (problem.classes + kRowCost);
@@ -38,7 +42,7 @@ double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
 // For contiguous rows this depends on their width alone, and so do their bits.
 template <class T>
 bool suits_lanes(const Problem& problem) {
-  if (problem.classes <= greater(32, 4 * kWidth<T>)) return true;
+  if (problem.classes <= kMostLaneClasses) return true;
   // A tile of wide rows must be a small part of the logits.
   const Index least_rows = (problem.classes > 4096 ? 8 : 1) * LaneSpan<T>::kRows;
   return is_class_major(problem.logits) && problem.rows >= least_rows &&
@@ -50,11 +54,14 @@ double run_in(const Problem& problem, double divisor) {
   const Plan<T> plan(problem, divisor);
   const Index worthwhile = problem.rows * (problem.classes + kRowCost) / kElementsPerThread;
   const int threads = static_cast<int>(greater(1, lesser(problem.threads, worthwhile)));
-  if (suits_lanes<T>(problem)) return run_groups<LaneKernel<T>>(plan, threads, 1);
+  if (suits_lanes<T>(problem)) return run_groups<TileKernel<T, LaneMover<T>>>(plan, threads, 1);
+  if (problem.classes <= LongRowKernel<T>::kLongestBlock) {
+    return run_groups<TileKernel<T, RowMover<T>>>(plan, threads, 1);
+  }
   const int sharers = static_cast<int>(lesser(threads, problem.classes / (kElementsPerThread / 2)));
   const bool too_few_rows = problem.rows < 2 * sharers && problem.rows % threads != 0;
-  if (too_few_rows) return run_groups<RowKernel<T>>(plan, 1, sharers);
-  return run_groups<RowKernel<T>>(plan, threads, 1);
+  if (too_few_rows) return run_groups<LongRowKernel<T>>(plan, 1, sharers);
+  return run_groups<LongRowKernel<T>>(plan, threads, 1);
 }
 
 double run(const Problem& problem, double divisor) {

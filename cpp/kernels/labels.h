@@ -9,6 +9,16 @@ namespace fused_xent::FUSED_XENT_TARGET {
 
 constexpr int kNotCounted = -1, kBadLabel = -2;
 
+constexpr bool kLittleEndian = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+
+// In each chunk, every other word of the first register and then of the second.
+template <int First>
+struct EveryOther {
+  static constexpr int at(int lane) {
+    return lane / 4 * 4 + lane % 2 * 2 + First + lane % 4 / 2 * kWidth<float>;
+  }
+};
+
 template <class Label, class I>
 void decode_labels(const Problem& problem, Index first, Index n, I* __restrict classes) {
   const Label* labels = static_cast<const Label*>(problem.labels.data) + first;
@@ -19,14 +29,34 @@ void decode_labels(const Problem& problem, Index first, Index n, I* __restrict c
   const Wide ignored = static_cast<Wide>(problem.ignore_index);
   const bool ignores =
       problem.has_ignore_index && static_cast<__int128>(ignored) == problem.ignore_index;
-  const I if_ignored = ignores ? kNotCounted : kBadLabel;
+  const Wide if_ignored = ignores ? kNotCounted : kBadLabel;
   const Wide skipped = ignores ? ignored : -1;
-  for (Index i = 0; i < n; ++i) {
-    const Wide label = labels[i];
-    const I whole = static_cast<I>((label >= 0) & (label < end) ? label : Wide{kBadLabel});
-    const I checked =
-        std::is_integral_v<Label> || static_cast<Wide>(whole) == label ? whole : kBadLabel;
-    classes[i] = label == skipped ? if_ignored : checked;
+  Index i = 0;
+  if constexpr (std::is_same_v<Label, std::int64_t> && sizeof(I) == 4) {
+    // Compilers narrow these slowly, so compare their low and high words apart.
+    using V = Vec<I>;
+    for (; i + V::kLanes <= n; i += V::kLanes) {
+      const char* from = reinterpret_cast<const char*>(labels + i);
+      const native::F32 a = native::load_chunks(from, 32), b = native::load_chunks(from + 16, 32);
+      V low, high;
+      low.part[0] = (Native<I>)native::shuffle<EveryOther<!kLittleEndian>>(a, b);
+      high.part[0] = (Native<I>)native::shuffle<EveryOther<kLittleEndian>>(a, b);
+      const V checked = select((high == 0) & (low >= 0) & (low < I(end)), low, kBadLabel);
+      select((low == I(skipped)) & (high == I(skipped >> 32)), I(if_ignored), checked)
+          .store(classes + i);
+    }
+  }
+  for (; i < n; ++i) {
+    const Wide label = labels[i], other = label == skipped ? if_ignored : kBadLabel;
+    if constexpr (std::is_integral_v<Label>) {
+      using Unsigned = std::make_unsigned_t<Wide>;
+      classes[i] =
+          static_cast<I>((Unsigned(label) < Unsigned(end)) & (label != skipped) ? label : other);
+    } else {
+      const Wide in_range = (label >= 0) & (label < end) & (label != skipped) ? label : other;
+      const I whole = static_cast<I>(in_range);
+      classes[i] = static_cast<Wide>(whole) == in_range ? whole : kBadLabel;
+    }
   }
 }
 

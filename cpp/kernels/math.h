@@ -78,21 +78,23 @@ class Exp {
     }
   }
 
-  template <int N>
+  // kUnitIs1 saves a step: log2(e) is so close to a T that x is the larger source of error.
+  template <bool kUnitIs1 = false, int N>
   FX_INLINE Vec<T, N> operator()(Vec<T, N> x) const {
     Vec<T, N> power;
-    const Vec<T, N> f = reduce(x, power);
+    const Vec<T, N> f = reduce<kUnitIs1>(x, power);
     return fma(polynomial(f, Format<T>::kExp2), f, 1) * power;
   }
 
   // Returns f in [-1/2, 1/2] and a power of two such that exp(x / unit) = power * 2^f.
-  template <int N>
+  template <bool kUnitIs1 = false, int N>
   FX_INLINE Vec<T, N> reduce(Vec<T, N> x, Vec<T, N>& power) const {
     // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
     constexpr T kRound = T(Bits{3} << (Format<T>::kMantissa - 1)) + Format<T>::kBias;
     x = max(floor_, x);
     const Vec<T, N> rounded = fma(x, rate_, kRound), minus_n = kRound - rounded;
     power = (rounded.template as<Bits>() << Format<T>::kMantissa).template as<T>();
+    if constexpr (native::kHasFma && kUnitIs1) return fma(x, rate_, minus_n);
     if constexpr (native::kHasFma) return fma(x, low_, fma(x, rate_, minus_n));
     return fma(minus_n, low_, fma(minus_n, high_, x)) * rate_;
   }

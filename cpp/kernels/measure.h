@@ -1,148 +1,167 @@
-// The first sweep over a row's classes, for either span. Logits z are capped but not yet divided by
-// the temperature; e = exp((z - max) / temperature), so e is 1 at the top class.
+// The first sweep over a tile. Logits z are capped but not yet divided by the temperature, and
+// e = exp((z - max) / temperature) is 1 at the top class.
+//
+// Each pass runs over all rows before the next begins. That lets the rows' latencies overlap, and
+// keeps the tests for options out of the loops.
 #pragma once
 
-#include "kernels/plan.h"
-#include "kernels/spans.h"
+#include "kernels/tile.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
-// The target masses a of a span's classes.
-template <class T>
-struct Masses {
-  const Plan<T>& plan;
-  const T* probabilities;
-  Index first_class;
-
-  // Calls use(mass), where mass(cursor) is a. Each kind of target gets its own loop.
-  template <class Use>
-  FX_INLINE void visit(Use use) const {
-    const T keep = plan.keep, share = plan.share;
-    const T* q = probabilities;
-    const T* w = plan.weights ? plan.weights + first_class : nullptr;
-    if (q && w) {
-      use([=](auto at) FX_LAMBDA { return at.per_class(w) * fma(at.load(q), keep, share); });
-    } else if (q) {
-      use([=](auto at) FX_LAMBDA { return fma(at.load(q), keep, share); });
-    } else if (w) {
-      use([=](auto at) FX_LAMBDA { return at.per_class(w) * share; });
-    } else {
-      use([=](auto at) FX_LAMBDA { return typename decltype(at)::V(share); });
-    }
-  }
-};
-
-// What one sweep learns about a row. `rest`, `low_mass` and `top_mass` keep the top class apart:
-// on a confident row the others would vanish in a sum with it.
-template <class Value>
+// `rest`, `low_mass` and `top_mass` keep the top class apart: on a confident row the others would
+// vanish in a sum with it.
+template <class T, Index kRows>
 struct Sums {
-  Value max;
-  Value total;         // sum of e
-  Value rest;          // total - 1
-  Value mass = 0;      // sum of a
-  Value gap = 0;       // sum of a (max - z)
-  Value spread = 0;    // sum of e (max - z), for the entropy
-  Value low_mass = 0;  // sum of a where e < 1, if the top class stands alone
-  Value top_mass = 0;  // a where e = 1, likewise
+  T max[kRows];
+  T total[kRows];     // sum of e
+  T rest[kRows];      // total - 1
+  T mass[kRows];      // sum of a
+  T gap[kRows];       // sum of a (max - z)
+  T spread[kRows];    // sum of e (max - z), for the entropy
+  T low_mass[kRows];  // sum of a where e < 1, if the top class stands alone
+  T top_mass[kRows];  // a where e = 1, likewise
 };
 
 // Below this total only one class has e = 1. Above it, total - 1 cancels next to nothing.
 constexpr double kLoneTop = 1.95;
 
+// What the pass of exponentials, which has time to spare, fetches for later.
 struct Streams {
   Stream logits, out, probabilities;
 };
 
-template <class Span, class T>
-FX_INLINE void apply_softcap(const Span span, const Softcap<T> softcap, const T* x, T* z,
-                             T* slopes) {
-  span.each([&](auto at) FX_LAMBDA {
-    typename decltype(at)::V slope;
-    at.store(z, softcap(at.load(x), slope));
-    at.store(slopes, slope);
-  });
+// Moves the tile's logits to its values, capped, and their slopes to its side.
+template <class T, class Span>
+FX_PASS void apply_softcap(const Softcap<T> softcap, Tile<T, Span>& capped) {
+  const Tile<T, Span> tile = capped;
+  for (const Index r : tile.rows) {
+    tile.span.each([&](auto at) FX_LAMBDA {
+      typename decltype(at)::V slope;
+      const auto z = softcap(at.load(tile.logits[r]), slope);
+      at.store(tile.side[r], slope, tile.logits[r]);
+      at.store(tile.values[r], z, tile.logits[r]);
+    });
+  }
+  capped.logits = tile.values;
 }
 
-// Writes e, which may be z itself, and fetches `streams` meanwhile: this loop has time to spare.
-template <class Span, class T>
-FX_INLINE Sums<typename Span::Value> measure(const Span span, const Masses<T>& masses, const T* z,
-                                             T* e, const Streams streams) {
-  const Plan<T>& plan = masses.plan;
-  const Exp<T> exp = plan.exp;
-  const auto top = span.largest(z);
-  Sums<typename Span::Value> sums{top, 0, 0};
+template <class T, class Span>
+FX_PASS void pick_label_logits(const Tile<T, Span>& given, const Int<T>* labels, T* picked) {
+  const auto tile = given;
+  for (const Index r : tile.rows)
+    Span::put(picked + r, tile.span.pick(tile.logits[r], tile.own_class(labels + r)));
+}
 
-  if (plan.has_mass) {
-    masses.visit([&](auto mass) FX_LAMBDA {
-      const auto found = span.sum([&](auto at) FX_LAMBDA {
-        const auto a = mass(at);
-        return pair(a, select(a == 0, 0, a * (top - at.load(z))));
+template <class T, class Span>
+FX_PASS void find_maxima(const Tile<T, Span>& given, T* max) {
+  const auto tile = given;
+  for (const Index r : tile.rows) Span::put(max + r, tile.span.largest(tile.logits[r]));
+}
+
+template <class T, class Span>
+FX_PASS void sum_masses(const Plan<T>& plan, const Tile<T, Span>& given, const T* max, T* masses,
+                        T* gaps) {
+  const auto tile = given;
+  tile.with_masses(plan, [&](auto mass) FX_LAMBDA {
+    for (const Index r : tile.rows) {
+      const auto top = tile.span.per_row(max + r);
+      const auto found = tile.span.sum([&](auto at) FX_LAMBDA {
+        const auto a = mass(at, r);
+        return pair(a, select(a == 0, 0, a * (top - at.load(tile.logits[r]))));
       });
-      sums.mass = found.first, sums.gap = found.second;
-    });
-  }
+      Span::put(masses + r, found.first), Span::put(gaps + r, found.second);
+    }
+  });
+}
 
-  const auto exponential = [&](auto at, auto shifted) FX_LAMBDA {
-    at.prefetch(streams.logits);
-    at.prefetch(streams.out);
-    at.prefetch(streams.probabilities);
-    const auto value = exp(shifted);
-    at.store(e, value);
-    return value;
-  };
-  if (plan.problem.entropy) {
-    const auto found = span.sum([&](auto at) FX_LAMBDA {
-      const auto shifted = at.load(z) - top, value = exponential(at, shifted);
-      return pair(value, select(value == 0, 0, -value * shifted));
+template <bool kUnitIs1, class T, class Span>
+FX_PASS void exponentiate(const Plan<T>& plan, const Tile<T, Span>& given, const Streams& ahead,
+                          const T* max, T* totals, T* spreads) {
+  const Exp<T> exp = plan.exp;
+  const Streams streams = ahead;
+  const auto tile = given;
+  for (const Index r : tile.rows) {
+    const auto top = tile.span.per_row(max + r);
+    const auto exponential = [&](auto at, auto shifted) FX_LAMBDA {
+      at.prefetch(streams.logits, r);
+      at.prefetch(streams.out, r);
+      if (streams.probabilities.class_bytes) at.prefetch(streams.probabilities, r);
+      const auto e = exp.template operator()<kUnitIs1>(shifted);
+      at.store(tile.values[r], e, tile.logits[r]);
+      return e;
+    };
+    if (spreads) {
+      const auto found = tile.span.sum([&](auto at) FX_LAMBDA {
+        const auto shifted = at.load(tile.logits[r]) - top, e = exponential(at, shifted);
+        return pair(e, select(e == 0, 0, -e * shifted));
+      });
+      Span::put(totals + r, found.first), Span::put(spreads + r, found.second);
+    } else {
+      const auto found = tile.span.sum(
+          [&](auto at) FX_LAMBDA { return pair(exponential(at, at.load(tile.logits[r]) - top)); });
+      Span::put(totals + r, found.first);
+    }
+  }
+}
+
+// Sums again without the top class. A row with no finite logit gets rest = -1.
+template <class T, class Span>
+FX_PASS void sum_others(const Tile<T, Span>& given, const T* totals, T* rests) {
+  const auto tile = given;
+  for (const Index r : tile.rows) {
+    const auto others = tile.span.sum([&](auto at) FX_LAMBDA {
+      const auto e = at.load(tile.values[r]);
+      return pair(select(e == 1, 0, e));
     });
-    sums.total = found.first, sums.spread = found.second;
+    const auto total = tile.span.per_row(totals + r);
+    Span::put(rests + r, select((total < T(kLoneTop)) & (total > 0), others.first, total - 1));
+  }
+}
+
+template <class T, class Span>
+FX_PASS void split_masses(const Plan<T>& plan, const Tile<T, Span>& given, T* low, T* top) {
+  const auto tile = given;
+  tile.with_masses(plan, [&](auto mass) FX_LAMBDA {
+    for (const Index r : tile.rows) {
+      const auto found = tile.span.sum([&](auto at) FX_LAMBDA {
+        const auto a = mass(at, r);
+        const auto is_top = at.load(tile.values[r]) == 1;
+        return pair(select(is_top, 0, a), select(is_top, a, 0));
+      });
+      Span::put(low + r, found.first), Span::put(top + r, found.second);
+    }
+  });
+}
+
+// Leaves e in the tile's values. A row whose maximum is below `top_so_far` has its top class in
+// another tile.
+template <class T, class Span, Index kRows>
+FX_INLINE void measure(const Plan<T>& plan, Tile<T, Span>& tile, const Streams& streams,
+                       Sums<T, kRows>& sums, T top_so_far = kLowest<T>) {
+  find_maxima(tile, sums.max);
+  if (plan.has_mass) sum_masses(plan, tile, sums.max, sums.mass, sums.gap);
+  T* const spreads = plan.problem.entropy ? sums.spread : nullptr;
+  if (plan.problem.temperature == 1) {
+    exponentiate<true>(plan, tile, streams, sums.max, sums.total, spreads);
   } else {
-    sums.total =
-        span.sum([&](auto at) FX_LAMBDA { return pair(exponential(at, at.load(z) - top)); }).first;
+    exponentiate<false>(plan, tile, streams, sums.max, sums.total, spreads);
   }
-  sums.rest = sums.total - 1;
-  return sums;
-}
 
-// Sums again without the top class. A row with no finite logit keeps rest = -1.
-template <class Span, class T>
-FX_INLINE void set_top_apart(const Span span, const Masses<T>& masses, const T* e,
-                             Sums<typename Span::Value>& sums) {
-  const auto others = span.sum([&](auto at) FX_LAMBDA {
-    const auto value = at.load(e);
-    return pair(select(value == 1, 0, value));
-  });
-  sums.rest = select((sums.total < T(kLoneTop)) & (sums.total > 0), others.first, sums.rest);
-  if (!masses.probabilities) return;
-  masses.visit([&](auto mass) FX_LAMBDA {
-    const auto found = span.sum([&](auto at) FX_LAMBDA {
-      const auto a = mass(at);
-      const auto is_top = at.load(e) == 1;
-      return pair(select(is_top, 0, a), select(is_top, a, 0));
-    });
-    sums.low_mass = found.first, sums.top_mass = found.second;
-  });
-}
-
-// Whether x displaces the best so far. As in NumPy, the first NaN beats everything.
-template <class V>
-FX_INLINE auto beats(V x, V best) {
-  return (x > best) | ((x != x) & (best == best));
-}
-
-// Each lane's best value, and the first class that has it.
-template <class T>
-void find_best(const LaneSpan<T> span, const T* x, T* best_values, Int<T>* best_classes) {
-  using V = typename LaneSpan<T>::Value;
-  V best = -kInfinity<T>;
-  typename V::Mask best_class = 0;
-  span.each([&](auto at) FX_LAMBDA {
-    const auto better = beats(at.load(x), best);
-    best = select(better, at.load(x), best);
-    best_class = select(better, static_cast<Int<T>>(at.cls), best_class);
-  });
-  best.store(best_values);
-  best_class.store(best_classes);
+  int confident[kRows];
+  const SpanList all_rows = tile.rows;
+  if constexpr (Span::kRows == 1) {
+    Index count = 0;
+    for (const int r : tile.rows) {
+      sums.rest[r] = sums.total[r] - 1;
+      confident[count] = r;
+      count += (sums.total[r] < T(kLoneTop)) & (sums.max[r] >= top_so_far);
+    }
+    tile.rows = {confident, count};
+  }
+  sum_others(tile, sums.total, sums.rest);
+  if (plan.has_probabilities) split_masses(plan, tile, sums.low_mass, sums.top_mass);
+  tile.rows = all_rows;
 }
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

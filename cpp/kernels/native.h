@@ -16,6 +16,8 @@
 #endif
 
 #define FX_INLINE inline __attribute__((always_inline))
+// A loop with registers of its own. It copies what it needs, out of reach of its own stores.
+#define FX_PASS __attribute__((noinline))
 #define FX_LAMBDA __attribute__((always_inline))
 
 namespace fused_xent::FUSED_XENT_TARGET {

@@ -1,70 +1,105 @@
-// The second sweep over row r of a finished group, for either span.
+// The second sweep over a tile, once its group of rows is finished.
 #pragma once
 
 #include "kernels/row_group.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
-// How a span's exponentials relate to its row's. The default is a whole row.
+// How a tile relates to its rows. The default is whole rows.
 template <class T>
 struct RowPart {
-  T to_row = 1;
+  T to_row = 1;  // turns the tile's exponentials into the row's
   bool holds_top = true;
 };
 
-// Turns e into e * factor - a * scale. That could cancel at one class, whose value is the group's
-// `pivot`: with labels the caller puts it in place; with probabilities it goes where e = pivot_at.
-template <class Span, class T>
-FX_INLINE void write_gradient(const Span span, const RowGroup<T>& group, Index r, RowPart<T> part,
-                              const Masses<T>& masses, T* e) {
-  using Value = typename Span::Value;
-  const Value factor = span.per_row(group.factor + r) * part.to_row;
-  if (!masses.plan.has_mass) {
-    return span.each([&](auto at) FX_LAMBDA { at.store(e, at.load(e) * factor); });
+// e becomes e * factor - a * scale. That could cancel at one class, whose value is the group's
+// `pivot`: with probabilities it goes where e = pivot_at, and otherwise at the label.
+template <class T, class Span>
+FX_PASS void write_gradient(const Plan<T>& plan, const Tile<T, Span>& given,
+                            const RowGroup<T>& group, const RowPart<T> part) {
+  const auto tile = given;
+  const Span span = tile.span;
+  const auto write_row = [&](Index r, auto gradient) FX_LAMBDA {
+    if (!plan.has_labels) return span.write(tile.values[r], tile.values[r], gradient);
+    span.write_except(tile.values[r], tile.own_class(group.label + r),
+                      span.per_row(group.pivot + r), gradient);
+  };
+  if (!plan.has_mass) {
+    for (const Index r : tile.rows) {
+      const auto factor = span.per_row(group.factor + r) * part.to_row;
+      write_row(r, [&](auto at) FX_LAMBDA { return at.load(tile.values[r]) * factor; });
+    }
+    return;
   }
-  const Value minus_scale = -span.per_row(group.scale + r), pivot = span.per_row(group.pivot + r);
-  masses.visit([&](auto mass) FX_LAMBDA {
-    const auto gradient = [&](auto at)
-                              FX_LAMBDA { return fma(at.load(e), factor, mass(at) * minus_scale); };
-    if (masses.probabilities && part.holds_top) {
-      const Value pivot_at = span.per_row(group.pivot_at + r);
-      span.each([&](auto at) FX_LAMBDA {
-        at.store(e, select(at.load(e) == pivot_at, pivot, gradient(at)));
-      });
-    } else {
-      span.each([&](auto at) FX_LAMBDA { at.store(e, gradient(at)); });
+  tile.with_masses(plan, [&](auto mass) FX_LAMBDA {
+    for (const Index r : tile.rows) {
+      T* const e = tile.values[r];
+      const auto factor = span.per_row(group.factor + r) * part.to_row;
+      const auto minus_scale = -span.per_row(group.scale + r);
+      const auto gradient = [&](auto at) FX_LAMBDA {
+        return fma(at.load(e), factor, mass(at, r) * minus_scale);
+      };
+      if (tile.probabilities.data && part.holds_top) {
+        const auto pivot = span.per_row(group.pivot + r),
+                   pivot_at = span.per_row(group.pivot_at + r);
+        span.write(e, e, [&](auto at) FX_LAMBDA {
+          return select(at.load(e) == pivot_at, pivot, gradient(at));
+        });
+      } else {
+        write_row(r, gradient);
+      }
     }
   });
 }
 
-template <class Span, class T>
-FX_INLINE void multiply(const Span span, const T* slopes, T* g) {
-  span.each([&](auto at) FX_LAMBDA { at.store(g, at.load(g) * at.load(slopes)); });
+template <class T, class Span>
+FX_PASS void apply_slopes(const Tile<T, Span>& given) {
+  const auto tile = given;
+  for (const Index r : tile.rows) {
+    tile.span.write(tile.values[r], tile.values[r], [&](auto at) FX_LAMBDA {
+      return at.load(tile.values[r]) * at.load(tile.side[r]);
+    });
+  }
 }
 
 // h = p ((1 - p) curvature + p z_curvature). At the top class, 1 - p is the group's `top_rest`.
-template <class Span, class T>
-FX_INLINE void write_hessian(const Span span, const RowGroup<T>& group, Index r, RowPart<T> part,
-                             const T* e, T* h) {
-  const auto to_p = span.per_row(group.to_p + r) * part.to_row;
-  const auto top_rest = span.per_row(group.top_rest + r);
-  const auto curvature = span.per_row(group.curvature + r);
-  const auto z_curvature = span.per_row(group.z_curvature + r);
+template <class T, class Span>
+FX_PASS void write_hessian(const Tile<T, Span>& given, const RowGroup<T>& group,
+                           const RowPart<T> part) {
+  const auto tile = given;
   const T top_at = part.holds_top ? 1 : kNoClass;
-  span.each([&](auto at) FX_LAMBDA {
-    const auto value = at.load(e), p = value * to_p;
-    at.store(h, p * fma(select(value == top_at, top_rest, 1 - p), curvature, p * z_curvature));
-  });
+  for (const Index r : tile.rows) {
+    const auto to_p = tile.span.per_row(group.to_p + r) * part.to_row;
+    const auto top_rest = tile.span.per_row(group.top_rest + r);
+    const auto curvature = tile.span.per_row(group.curvature + r);
+    const auto z_curvature = tile.span.per_row(group.z_curvature + r);
+    tile.span.write(tile.side[r], tile.values[r], [&](auto at) FX_LAMBDA {
+      const auto e = at.load(tile.values[r]), p = e * to_p;
+      return p * fma(select(e == top_at, top_rest, 1 - p), curvature, p * z_curvature);
+    });
+  }
 }
 
-template <class Span, class T>
-FX_INLINE void write_log_softmax(const Span span, const RowGroup<T>& group, Index r,
-                                 T inverse_temperature, const T* z, T* out) {
-  const auto top = span.per_row(group.top + r),
-             minus_log_total = -span.per_row(group.log_total + r);
-  span.each([&](auto at) FX_LAMBDA {
-    at.store(out, fma(at.load(z) - top, inverse_temperature, minus_log_total));
-  });
+template <class T, class Span>
+FX_PASS void write_log_softmax(const Tile<T, Span>& given, const RowGroup<T>& group) {
+  const auto tile = given;
+  for (const Index r : tile.rows) {
+    const auto top = tile.span.per_row(group.sums.max + r),
+               log_total = tile.span.per_row(group.log_total + r);
+    tile.span.write(tile.values[r], tile.logits[r],
+                    [&](auto at) FX_LAMBDA { return at.load(tile.logits[r]) - top - log_total; });
+  }
+}
+
+// Leaves the output in the tile's values and the Hessian in its side. Rows that do not count hold
+// anything. The log-softmax comes from the tile's logits, and the rest from its exponentials.
+template <class T, class Span>
+FX_INLINE void write_outputs(const Plan<T>& plan, const Tile<T, Span>& tile,
+                             const RowGroup<T>& group, RowPart<T> part = {}) {
+  if (plan.problem.output == Output::log_softmax) return write_log_softmax(tile, group);
+  if (plan.problem.hessian.data) write_hessian(tile, group, part);
+  write_gradient(plan, tile, group, part);
+  if (plan.problem.softcap) apply_slopes(tile);
 }
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

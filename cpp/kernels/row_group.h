@@ -7,6 +7,8 @@
 namespace fused_xent::FUSED_XENT_TARGET {
 
 constexpr Index kMaxGroup = 256;
+// Leaves room in the first-level cache for the logits and the output beside a tile.
+constexpr Index kTileBytes = 8192;
 // No exponential has this value.
 constexpr int kNoClass = 2;
 
@@ -18,8 +20,10 @@ class RowGroup {
 
   explicit RowGroup(const Plan<T>& plan) : plan_(plan), problem_(plan.problem) {}
 
-  // Reads the labels and row weights. Rows beyond `n`, up to a whole vector, do not count.
-  void open(Index first_row, Index n) {
+  // Reads the labels and row weights, and lists the spans of `kSpanRows` rows in which any counts.
+  // Rows beyond `n`, up to a whole vector, do not count.
+  template <Index kSpanRows>
+  SpanList open(Index first_row, Index n) {
     first = first_row, rows = n, padded_rows = round_up(n, V::kLanes);
     read_labels(problem_, first, n, label);
     for (Index r = n; r < padded_rows; ++r) label[r] = kNotCounted;
@@ -34,32 +38,35 @@ class RowGroup {
       for (Index r = 0; r < padded_rows; ++r)
         label_weight_[r] = plan_.weights[greater(label[r], 0)];
     }
+    Int<T> signs = 0;
+    for (Index r = 0; r < n; ++r) signs |= label[r];
+    all_count = signs >= 0;
+    Index count = 0;
+    for (Index r = 0; r < n; r += kSpanRows) {
+      Int<T> all_negative = all_count ? 0 : -1;
+      for (Index i = 0; !all_count && i < kSpanRows; ++i) all_negative &= label[r + i];
+      spans_[count] = static_cast<int>(r);
+      count += all_negative >= 0;
+    }
+    return {spans_, count};
   }
 
-  // Records the sums of one row, or of a vector of rows.
-  template <class Value>
-  FX_INLINE void record(Index r, const Sums<Value>& sums) {
-    write(top + r, sums.max), write(rest_ + r, sums.rest);
-    if (plan_.has_mass) write(mass_ + r, sums.mass), write(gap_ + r, sums.gap);
-    if (plan_.has_probabilities)
-      write(low_mass_ + r, sums.low_mass), write(top_mass_ + r, sums.top_mass);
-    if (problem_.entropy) write(spread_ + r, sums.spread);
-  }
+  FX_INLINE bool counts(Index r) const { return label[r] >= 0; }
 
-  // Turns the recorded sums into the coefficients below, and writes the per-row results.
+  // Turns the sums into the coefficients below, and writes the per-row results.
   // Returns the sum of the rows' losses.
   double finish() {
     for (Index r = 0; r < padded_rows; r += V::kLanes) {
       // A NaN or +inf has made `rest` NaN. It is -1 in a row of -inf.
-      const V rest = select(V::load(rest_ + r) >= 0, V::load(rest_ + r), kNaN<T>);
-      rest.store(rest_ + r);
+      const V rest = select(V::load(sums.rest + r) >= 0, V::load(sums.rest + r), kNaN<T>);
+      rest.store(sums.rest + r);
       log1p(rest).store(log_total + r);
       (1 / (rest + 1)).store(to_p + r);
     }
     if (problem_.logsumexp) emit(problem_.logsumexp, [&](Index r) { return logsumexp(r); });
     if (problem_.entropy) {
       emit(problem_.entropy, [&](Index r) {
-        const V mean_gap = V::load(spread_ + r) * V::load(to_p + r);
+        const V mean_gap = V::load(sums.spread + r) * V::load(to_p + r);
         return fma(mean_gap, plan_.inverse_temperature, V::load(log_total + r));
       });
     }
@@ -73,10 +80,12 @@ class RowGroup {
     return emit_losses();
   }
 
-  Index first, rows, padded_rows;
-  alignas(64) Int<T> label[kMaxGroup];  // negative if the row does not count
-  PerRow label_logit;                   // for the kernel to fill in, with record()
-  PerRow top, log_total, to_p;
+  Index first = 0, rows = 0, padded_rows = 0;
+  bool all_count = false;
+  alignas(64) Sums<T, kMaxGroup> sums{};  // this and the next are for the kernel to fill in
+  PerRow label_logit{};
+  Int<T> label[kMaxGroup];  // negative if the row does not count
+  PerRow log_total, to_p;
   PerRow factor, scale, pivot_at, pivot;    // see write_gradient
   PerRow top_rest, curvature, z_curvature;  // see write_hessian
 
@@ -90,7 +99,7 @@ class RowGroup {
   }
 
   FX_INLINE V logsumexp(Index r) const {
-    return fma(V::load(top + r), plan_.inverse_temperature, V::load(log_total + r));
+    return fma(V::load(sums.max + r), plan_.inverse_temperature, V::load(log_total + r));
   }
 
   FX_INLINE V if_counted(Index r, V x) const { return select(V::Mask::load(label + r) >= 0, x, 0); }
@@ -109,10 +118,10 @@ class RowGroup {
     const Exp<T> exp = plan_.exp;
     if (!kPlain && problem_.hessian.data) scale_rows(plan_.hessian_scale, curvature);
     for (Index r = 0; r < padded_rows; r += V::kLanes) {
-      const V rest = V::load(rest_ + r), log_sum = V::load(log_total + r);
+      const V rest = V::load(sums.rest + r), log_sum = V::load(log_total + r);
       V mass = 1, gap, pivot_mass = 1, other_mass = 0, pivot_exp = 1;
       if (kPlain || plan_.has_labels) {
-        const V shifted = V::load(label_logit + r) - V::load(top + r);
+        const V shifted = V::load(label_logit + r) - V::load(sums.max + r);
         pivot_exp = exp(shifted), gap = -shifted;
         if constexpr (!kPlain) {
           const V weight = plan_.weights ? V::load(label_weight_ + r) : V(1);
@@ -120,13 +129,13 @@ class RowGroup {
           gap = select(mass == 0, 0, mass * gap);
           if (plan_.has_mass) {
             const V smoothed = weight * plan_.share;
-            pivot_mass = pivot_mass + smoothed, other_mass = V::load(mass_ + r) - smoothed;
-            mass = mass + V::load(mass_ + r), gap = gap + V::load(gap_ + r);
+            pivot_mass = pivot_mass + smoothed, other_mass = V::load(sums.mass + r) - smoothed;
+            mass = mass + V::load(sums.mass + r), gap = gap + V::load(sums.gap + r);
           }
         }
       } else {
-        mass = V::load(mass_ + r), gap = V::load(gap_ + r);
-        pivot_mass = V::load(top_mass_ + r), other_mass = V::load(low_mass_ + r);
+        mass = V::load(sums.mass + r), gap = V::load(sums.gap + r);
+        pivot_mass = V::load(sums.top_mass + r), other_mass = V::load(sums.low_mass + r);
         select(rest < T(kLoneTop - 1.05), 1, V(kNoClass)).store(pivot_at + r);
       }
 
@@ -151,17 +160,25 @@ class RowGroup {
   }
 
   double emit_losses() {
-    double losses[kMaxGroup];
-    if (problem_.row_weight.data) {
-      for (Index r = 0; r < padded_rows; ++r) losses[r] = loss_[r] * weight_[r];
-    } else {
-      for (Index r = 0; r < padded_rows; ++r) losses[r] = loss_[r];
-    }
+    double weighted[kMaxGroup];
+    if (!problem_.row_weight.data) return emit_losses(loss_);
+    for (Index r = 0; r < padded_rows; ++r) weighted[r] = loss_[r] * weight_[r];
+    return emit_losses(weighted);
+  }
+
+  template <class From>
+  double emit_losses(const From* losses) const {
     if (problem_.row_loss) write_column(losses, problem_.row_loss);
     if (problem_.reduction == Reduction::none) return 0;
-    Vec<double, 2> total = 0;
-    for (Index r = 0; r < padded_rows; r += total.kLanes) total = total + total.load(losses + r);
-    return fold_lanes(fold_parts(total, Add{}), Add{});
+    // Independent sums, so that the loop vectorises.
+    constexpr int kSums = V::kLanes;
+    double totals[kSums] = {};
+    for (Index r = 0; r < padded_rows; r += kSums) {
+      for (int i = 0; i < kSums; ++i) totals[i] += losses[r + i];
+    }
+    Vec<double> total = 0;
+    for (int i = 0; i < kSums; i += total.kLanes) total = total + total.load(totals + i);
+    return fold_lanes(total, Add{});
   }
 
   template <class From>
@@ -170,7 +187,8 @@ class RowGroup {
     store(values, rows, type, advance(column, type, first), 1);
   }
 
-  alignas(64) PerRow rest_, mass_, gap_, spread_, low_mass_, top_mass_, label_weight_, loss_;
+  alignas(64) PerRow label_weight_, loss_;
+  int spans_[kMaxGroup];
   double weight_[kMaxGroup];
   const Plan<T>& plan_;
   const Problem& problem_;

@@ -1,9 +1,12 @@
 // The two ways to walk over classes. Each pass is written once, against the cursor of either.
 //
-// A span has `Value`, what it holds per row, and these loops over a body that takes a cursor:
-//   each(body)              runs it
-//   sum(body)               adds up the Pair that it returns
-//   largest(values)         the maximum, at least kLowest; a NaN may or may not show in it
+// A span covers the classes of kRows rows, and `Value` holds one number for each of those rows.
+//   each(body)         runs a body that takes a cursor
+//   write(to, input, body)   stores what the body makes of `input`, which may be `to`
+//   write_except(...)  the same in place, but one class of each row gets a given value
+//   pick(values, cls)  one class of each row
+//   sum(body)          adds up the Pair that the body returns
+//   largest(values)    the maximum, at least kLowest; a NaN may or may not show in it
 #pragma once
 
 #include "kernels/vec.h"
@@ -19,13 +22,14 @@ FX_INLINE Pair<V> pair(V first, V second = V(0)) {
   return {first, second};
 }
 
-// Memory that a later pass will touch: a step of a span covers `step` more bytes of it.
+// Memory to fetch ahead of its use, and how many bytes of it go with each row and each class.
 struct Stream {
   std::uintptr_t start;
-  Index step;
+  Index row_bytes = 0, class_bytes = 0;
 
-  FX_INLINE void prefetch(Index position) const {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + position * step), 0, 2);
+  FX_INLINE void prefetch(Index row, Index cls, Index offset = 0) const {
+    const auto address = start + row * row_bytes + cls * class_bytes + offset;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 };
 
@@ -36,13 +40,19 @@ constexpr Index kPlainTerms = 64;
 template <class T>
 struct RowSpan {
   using Value = T;
+  static constexpr Index kRows = 1;
   static constexpr int kParts = 4;
   static constexpr Index kStep = kParts * kWidth<T>;
   static constexpr Index kBlock = kPlainTerms * kStep;
+  static constexpr Index stride = 1;
 
   Index classes;
 
-  static FX_INLINE T per_row(const T* at) { return *at; }
+  template <class U>
+  static FX_INLINE U per_row(const U* at) {
+    return *at;
+  }
+  static FX_INLINE void put(T* at, T x) { *at = x; }
 
   template <int N>
   struct Cursor {
@@ -51,34 +61,46 @@ struct RowSpan {
 
     FX_INLINE V load(const T* values) const { return V::load(values + at); }
     FX_INLINE V per_class(const T* values) const { return load(values); }
-    FX_INLINE void store(T* values, V x) const { x.store(values + at); }
-    FX_INLINE void prefetch(const Stream& stream) const {
-      for (int lane = 0; lane < V::kLanes; lane += 64 / sizeof(T)) stream.prefetch(at + lane);
+    FX_INLINE void store(T* to, V x, const T*) const { x.store(to + at); }
+    FX_INLINE void prefetch(const Stream& stream, Index row) const {
+      for (unsigned line = 0; line < sizeof(V); line += 64) stream.prefetch(row, at, line);
     }
     FX_INLINE Vec<T> fold(V x) const { return fold_parts(x, Add{}); }
   };
 
-  // The last register of the row. It overlaps the one before, whose lanes it leaves alone.
-  struct Tail : Cursor<1> {
+  // A register at either end of the row. It runs first, and overlaps its neighbour. In their shared
+  // lanes it stores the pass's input: right in place, and no load from an output not yet mapped.
+  struct Edge : Cursor<1> {
     typename Vec<T>::Mask own;
 
-    FX_INLINE void store(T* values, Vec<T> x) const {
-      Cursor<1>::store(values, select(own, x, this->load(values)));
+    FX_INLINE void store(T* to, Vec<T> x, const T* input) const {
+      select(own, x, this->load(input)).store(to + this->at);
     }
     FX_INLINE Vec<T> fold(Vec<T> x) const { return select(own, x, 0); }
   };
 
+  static FX_INLINE Vec<Int<T>> lanes() {
+    static constexpr Int<T> kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return Vec<Int<T>>::load(kLane);
+  }
+
   template <class Body>
-  FX_INLINE void each(Body body) const {
-    // The tail goes first: last, it would wait for the store that it overlaps.
-    if (const Index left = classes & (kWidth<T> - 1)) {
-      static constexpr Int<T> kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-      const auto own = Vec<Int<T>>::load(kLane) >= static_cast<Int<T>>(kWidth<T> - left);
-      body(Tail{{classes - kWidth<T>}, own});
+  FX_INLINE void each(Body body, Index at = 0) const {
+    if (const Index left = (classes - at) & (kWidth<T> - 1)) {
+      body(Edge{{classes - kWidth<T>}, lanes() >= static_cast<Int<T>>(kWidth<T> - left)});
     }
-    Index at = 0;
     for (; at + kStep <= classes; at += kStep) body(Cursor<kParts>{at});
     for (; at + kWidth<T> <= classes; at += kWidth<T>) body(Cursor<1>{at});
+  }
+
+  template <class Body>
+  FX_INLINE void write(T* to, const T* input, Body body) const {
+    const auto step = [&](auto at) FX_LAMBDA { at.store(to, body(at), input); };
+    // On a long row, aligned stores repay the head.
+    const Index to_boundary = -reinterpret_cast<std::uintptr_t>(to) % kRegisterBytes / sizeof(T);
+    const Index head = classes >= 8 * kStep ? to_boundary : 0;
+    if (head) step(Edge{{0}, lanes() < static_cast<Int<T>>(head)});
+    each(step, head);
   }
 
   template <class Body>
@@ -97,17 +119,30 @@ struct RowSpan {
     each([&](auto cursor) FX_LAMBDA { top = Max{}(top, fold_parts(cursor.load(values), Max{})); });
     return fold_lanes(top, Max{});
   }
+
+  FX_INLINE T pick(const T* values, Int<T> cls) const { return values[cls]; }
+
+  template <class Body>
+  FX_INLINE void write_except(T* to, Int<T> cls, T exception, Body body) const {
+    write(to, to, body);
+    if (cls >= 0 && cls < classes) to[cls] = exception;
+  }
 };
 
 // Across rows: a vector holds one class of neighbouring rows, and classes lie `stride` apart.
 template <class T>
 struct LaneSpan {
-  using Value = Vec<T, 2>;
+  static constexpr int kParts = kRegisterBytes == 64 ? 2 : 4;
+  using Value = Vec<T, kParts>;
   static constexpr Index kRows = Value::kLanes;
 
   Index classes, stride;
 
-  static FX_INLINE Value per_row(const T* at) { return Value::load(at); }
+  template <class U>
+  static FX_INLINE Vec<U, kParts> per_row(const U* at) {
+    return Vec<U, kParts>::load(at);
+  }
+  static FX_INLINE void put(T* at, Value x) { x.store(at); }
 
   struct Cursor {
     using V = Value;
@@ -115,16 +150,23 @@ struct LaneSpan {
 
     FX_INLINE V load(const T* values) const { return V::load(values + at); }
     FX_INLINE V per_class(const T* values) const { return values[cls]; }
-    FX_INLINE void store(T* values, V x) const { x.store(values + at); }
-    FX_INLINE void prefetch(const Stream& stream) const {
-      stream.prefetch(cls);
-      if (sizeof(V) > 64) Stream{stream.start + 64, stream.step}.prefetch(cls);
+    FX_INLINE auto is(typename V::Mask classes) const {
+      return classes == static_cast<Int<T>>(cls);
+    }
+    FX_INLINE void store(T* to, V x, const T*) const { x.store(to + at); }
+    FX_INLINE void prefetch(const Stream& stream, Index row) const {
+      for (unsigned line = 0; line < sizeof(V); line += 64) stream.prefetch(row, cls, line);
     }
   };
 
   template <class Body>
   FX_INLINE void each(Body body) const {
     for (Index cls = 0; cls < classes; ++cls) body(Cursor{cls, cls * stride});
+  }
+
+  template <class Body>
+  FX_INLINE void write(T* to, const T* input, Body body) const {
+    each([&](Cursor at) FX_LAMBDA { at.store(to, body(at), input); });
   }
 
   template <class Body>
@@ -152,6 +194,17 @@ struct LaneSpan {
     Value top = kLowest<T>;
     each([&](Cursor cursor) FX_LAMBDA { top = Max{}(top, cursor.load(values)); });
     return top;
+  }
+
+  FX_INLINE Value pick(const T* values, typename Value::Mask cls) const {
+    Value picked = 0;
+    each([&](Cursor at) FX_LAMBDA { picked = select(at.is(cls), at.load(values), picked); });
+    return picked;
+  }
+
+  template <class Body>
+  FX_INLINE void write_except(T* to, typename Value::Mask cls, Value exception, Body body) const {
+    write(to, to, [&](Cursor at) FX_LAMBDA { return select(at.is(cls), exception, body(at)); });
   }
 };
 

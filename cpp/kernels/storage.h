@@ -106,7 +106,7 @@ void store_halves(const T* from, Index n, Half* to, Index stride) {
 
 // Reads n values of a floating type, `stride` elements apart.
 template <class T>
-__attribute__((noinline)) void load(Type type, const void* from, Index stride, Index n, T* to) {
+FX_PASS void load(Type type, const void* from, Index stride, Index n, T* to) {
   const Half* halves = static_cast<const Half*>(from);
   if (type == Type::float16) return load_halves<native::load_float16>(halves, stride, n, to);
   if (type == Type::bfloat16) return load_halves<native::load_bfloat16>(halves, stride, n, to);
@@ -115,12 +115,18 @@ __attribute__((noinline)) void load(Type type, const void* from, Index stride, I
 }
 
 template <class T>
-__attribute__((noinline)) void store(const T* from, Index n, Type type, void* to, Index stride) {
+FX_PASS void store(const T* from, Index n, Type type, void* to, Index stride) {
   Half* halves = static_cast<Half*>(to);
   if (type == Type::float16) return store_halves<native::store_float16>(from, n, halves, stride);
   if (type == Type::bfloat16) return store_halves<native::store_bfloat16>(from, n, halves, stride);
   if (type == Type::float32) return copy_strided(from, 1, n, static_cast<float*>(to), stride);
   copy_strided(from, 1, n, static_cast<double*>(to), stride);
+}
+
+inline void store_zeros(Index n, Type type, void* to, Index stride) {
+  const Index size = size_of(type), piece = stride == 1 ? n : 1;
+  for (Index i = 0; i < n; i += piece)
+    __builtin_memset(advance(to, type, i * stride), 0, piece * size);
 }
 
 // Uninitialised memory on a cache-line boundary. Throws std::bad_alloc.

@@ -2,15 +2,18 @@
 
 import numbers
 import sys
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 from fused_xent._problem import BFLOAT16, FLOAT64, LOSS_TYPES, Array
 
+# From this size on, outputs start on a cache line: stores are faster, and JAX needs no copy.
+_ALIGN_FROM: Final = 1 << 20
+
 
 def as_real_array(name: str, value: Any) -> Array:
-    """An aligned array of booleans, integers or floats in native byte order, copied only if need be."""
+    """An aligned array of real numbers in native byte order, copied only if need be."""
     if type(value) is not np.ndarray:
         value = _to_array(name, value)
     dtype = value.dtype
@@ -53,6 +56,8 @@ def _from_objects(name: str, array: Array) -> Array:
 
 
 def as_logits(name: str, value: Any) -> Array:
+    if type(value) is np.ndarray and value.dtype in LOSS_TYPES and value.flags.aligned:
+        return value
     array = as_real_array(name, value)
     if array.dtype in LOSS_TYPES and isinstance(value, np.ndarray):
         return array
@@ -62,8 +67,17 @@ def as_logits(name: str, value: Any) -> Array:
 
 
 def empty_like(logits: Array) -> Array:
-    # A broadcast axis has no place in a memory order, and NumPy would make it the innermost.
-    return np.empty_like(logits, order="C" if 0 in logits.strides else "K")
+    """An array of the logits' shape, type and memory order."""
+    if logits.nbytes < _ALIGN_FROM and logits.flags.c_contiguous:
+        return np.empty(logits.shape, logits.dtype)
+    order = list(range(logits.ndim))
+    if 0 not in logits.strides:  # a broadcast array has no memory order
+        order.sort(key=lambda axis: -abs(logits.strides[axis]))
+    strides, step = [0] * logits.ndim, logits.itemsize
+    for axis in reversed(order):
+        strides[axis], step = step, step * logits.shape[axis]
+    memory = np.empty(logits.nbytes + 63, np.uint8)
+    return np.ndarray(logits.shape, logits.dtype, memory, -memory.ctypes.data % 64, strides)
 
 
 def check_out(out: Any, logits: Array, inputs: dict[str, Any]) -> Array:

@@ -9,7 +9,7 @@ from fused_xent._problem import Array
 
 
 class Layout:
-    """Puts the class axis last and the batch axes in memory order, so that rows are read in turn."""
+    """Puts the class axis last and the batch axes in memory order, so rows are read in turn."""
 
     __slots__ = ("_order", "axis", "batch_shape", "classes", "rows", "shape")
 

@@ -1,6 +1,6 @@
 """Checks of the scalar options."""
 
-import math
+import functools
 import sys
 from collections.abc import Iterable
 from typing import Any, Final, Literal, TypeAlias
@@ -31,15 +31,13 @@ def _scalar(value: Any) -> Any:
 
 
 def check_number(name: str, value: Any) -> float:
-    if type(value) is not float:
-        number = _scalar(value)
-        if not hasattr(number, "__float__") or hasattr(number, "shape"):
-            raise TypeError(f"{name} must be a real number, got {value!r}")
-        value = math.inf if abs(number) > _LARGEST else float(number)
+    number = _scalar(value)
+    if not hasattr(number, "__float__") or hasattr(number, "shape"):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
     lowest, highest, wording = _RANGES[name]
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name} must be {wording}, got {value!r}")
-    return value  # type: ignore[no-any-return]
+    if not lowest <= number <= highest:
+        raise ValueError(f"{name} must be {wording}, got {number!r:.40}")
+    return float(number)
 
 
 def check_integer(name: str, value: Any) -> int:
@@ -49,7 +47,23 @@ def check_integer(name: str, value: Any) -> int:
     return number
 
 
-def check_options(
+def check_options(*given: Any) -> Options:
+    """Takes the arguments of `_check_options`. Training repeats them, so results are kept."""
+    try:
+        return _check_plain_options(*given)
+    except TypeError:
+        pass
+    return _check_options(*given)
+
+
+@functools.lru_cache(typed=True)
+def _check_plain_options(*given: Any) -> Options:
+    if not all(value is None or type(value) in (int, float, str) for value in given):
+        raise TypeError  # a tensor hashes by identity, and its value can change
+    return _check_options(*given)
+
+
+def _check_options(
     ignore_index: Any,
     label_smoothing: Any,
     reduction: Any,
@@ -59,7 +73,7 @@ def check_options(
     z_loss: Any,
     grad_scale: Any = 1.0,
 ) -> Options:
-    if type(ignore_index) is not int and ignore_index is not None:
+    if ignore_index is not None:
         ignore_index = _scalar(ignore_index)
         if isinstance(ignore_index, float) and ignore_index.is_integer():
             ignore_index = int(ignore_index)

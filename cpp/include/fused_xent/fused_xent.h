@@ -39,7 +39,7 @@ struct Column {
 
 enum class Reduction { mean, sum, none };
 
-// What `Problem::out` receives. Without targets there is no loss, and so no gradient.
+// What `Problem::out` receives. The last two take no targets and no options, and have no loss.
 enum class Output { gradient, softmax, log_softmax };
 
 // A null pointer leaves an input or an output out.

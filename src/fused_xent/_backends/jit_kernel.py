@@ -90,7 +90,7 @@ def _first_largest(values: Pointer, n: int) -> int:
 def _apply_softcap(task: Any, z: Pointer, slopes: Pointer) -> None:
     for c in range(task.classes):
         slopes[c] = -abs(z[c])
-    exponentiate(slopes, task.classes, 0.0, task.half_softcap)
+    exponentiate(slopes, task.classes, 0.0, task.half_softcap, task.logits.code)
     for c in range(task.classes):
         decay = slopes[c]
         if math.isinf(z[c]):
@@ -133,7 +133,7 @@ def _weighted_gap(weights: Pointer, z: Pointer, top: float, n: int, terms: Point
 
 
 @compiled()
-def _solve_row(task: Any, row: int, label: int, weight: float, scratch: Any) -> float:
+def _solve_row(task: Any, row: int, label: int, weight: float, scratch: Any) -> Any:
     """From logits in `z` and probabilities in `a`, to the output in `z` and the Hessian in `side`.
 
     Returns the row's loss before its weight.
@@ -157,7 +157,7 @@ def _solve_row(task: Any, row: int, label: int, weight: float, scratch: Any) -> 
     if task.entropy or task.output == LOG_SOFTMAX:
         for c in range(n):
             terms[c] = z[c]
-    exponentiate(z, n, top, task.temperature)
+    exponentiate(z, n, top, task.temperature, task.logits.code)
 
     # A top class that stands alone is kept out of the sums, in which the others would vanish.
     rest, lone = total(z, n) - 1, -1
@@ -231,10 +231,10 @@ def solve_rows(
     x, q, out, hessian = task.logits, task.probabilities, task.out, task.hessian
     for row in range(first, end):
         if weights[row] != 0:
-            load(_row_address(x, where, np.int64(_LOGITS), axes, row), x.code, x.step, n, z)
+            load(_row_address(x, where, _LOGITS, axes, row), x.code, x.step, n, z)
             if q.address:
                 load(
-                    _row_address(q, where, np.int64(_PROBABILITIES), axes, row),
+                    _row_address(q, where, _PROBABILITIES, axes, row),
                     q.code,
                     q.step,
                     n,
@@ -247,7 +247,7 @@ def solve_rows(
                     z[c] = 0
                     if hessian.address:
                         side[c] = 0
-            store(z, n, _row_address(out, where, np.int64(_OUT), axes, row), out.code, out.step)
+            store(z, n, _row_address(out, where, _OUT, axes, row), out.code, out.step)
         if hessian.address:
-            address = _row_address(hessian, where, np.int64(_HESSIAN), axes, row)
+            address = _row_address(hessian, where, _HESSIAN, axes, row)
             store(side, n, address, hessian.code, hessian.step)

@@ -3,6 +3,7 @@
 Loops run over pointers, not arrays: without index checks and reference counts they vectorise.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Final, TypeVar, cast
@@ -19,25 +20,21 @@ Pointer = Any
 F16, BF16, F32, F64, I32, I64 = range(6)
 
 
+_njit: Any = functools.partial(numba.njit, nogil=True, error_model="numpy")
+
+
 def compiled(*, fastmath: Any = False) -> Callable[[F], F]:
-    return cast(
-        Callable[[F], F],
-        numba.njit(
-            nogil=True,
-            error_model="numpy",
-            fastmath=fastmath,
-            no_cpython_wrapper=True,
-            no_cfunc_wrapper=True,
-        ),
-    )
+    """For functions that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Callable[[F], F], _njit(fastmath=fastmath, **options))
 
 
 def entry_point(function: F) -> F:
     """Compile on the first call, and keep the result on disk if any cache folder is writable."""
     try:
-        return cast(F, numba.njit(nogil=True, error_model="numpy", cache=True)(function))
+        return cast(F, _njit(function, cache=True))
     except RuntimeError:
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+        return cast(F, _njit(function))
 
 
 def _reinterpret(result: Any, instruction: str) -> Callable[[Any], Any]:
@@ -75,13 +72,13 @@ def _from_half(half: int, code: int) -> Any:
 def _to_half(value: float, code: int) -> Any:
     """Round to float32, then to the nearest even half."""
     single = np.float32(value)
-    bits = np.int64(_bits_of_float(single))
+    bits = int(_bits_of_float(single))
     if code == BF16:
         return 0x7FC0 if single != single else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     size = bits & 0x7FFFFFFF
     half = min((size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
     if size < 113 << 23:
-        half = np.int64(_bits_of_float(abs(single) + np.float32(0.5))) & 0x7FF
+        half = int(_bits_of_float(abs(single) + np.float32(0.5))) & 0x7FF
     return (0x7E00 if single != single else half) | (bits >> 16 & 0x8000)
 
 
@@ -98,21 +95,21 @@ def _copy(source: Pointer, source_step: int, n: int, target: Pointer, target_ste
 @compiled()
 def load(address: int, code: int, step: int, n: int, values: Pointer) -> None:
     if code == F32:
-        _copy(floats(address), step, n, values, np.int64(1))
+        _copy(floats(address), step, n, values, 1)
     elif code == F64:
-        _copy(doubles(address), step, n, values, np.int64(1))
+        _copy(doubles(address), step, n, values, 1)
     else:
         source = halves(address)
         for i in range(n):
-            values[i] = _from_half(np.int64(source[i * step]), code)
+            values[i] = _from_half(int(source[i * step]), code)
 
 
 @compiled()
 def store(values: Pointer, n: int, address: int, code: int, step: int) -> None:
     if code == F32:
-        _copy(values, np.int64(1), n, floats(address), step)
+        _copy(values, 1, n, floats(address), step)
     elif code == F64:
-        _copy(values, np.int64(1), n, doubles(address), step)
+        _copy(values, 1, n, doubles(address), step)
     else:
         target = halves(address)
         for i in range(n):
@@ -135,17 +132,14 @@ def largest(values: Pointer, n: int) -> Any:
 
 
 _TAYLOR: Final = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
+_SHORT_TAYLOR: Final = _TAYLOR[-8:]
 _LOG2_E: Final = 1 / math.log(2)
 # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
 _ROUND: Final = 1.5 * 2.0**52 + 1023
 
 
 @compiled(fastmath={"contract"})
-def exponentiate(values: Pointer, n: int, top: float, unit: Any) -> None:
-    """Replace each x <= top with exp((x - top) / unit), within 3 ulp; 0 if that is subnormal.
-
-    `unit` holds its own inverse, and ln 2 times itself in two parts.
-    """
+def _exponentiate(values: Pointer, n: int, top: float, unit: Any, taylor: Any) -> None:
     inverse, high, low = unit.inverse, unit.high, unit.low
     floor, rate = -1023 * (high + low), inverse * _LOG2_E
     for i in range(n):
@@ -154,10 +148,23 @@ def exponentiate(values: Pointer, n: int, top: float, unit: Any) -> None:
         rounded = x * rate + _ROUND
         power = rounded - _ROUND
         r = (x - power * high - power * low) * inverse
-        series = 0.0
-        for coefficient in _TAYLOR:
-            series = series * r + coefficient
+        series = taylor[0]
+        for k in range(1, len(taylor)):
+            series = series * r + taylor[k]
         values[i] = series * _double_of_bits(_bits_of_double(rounded) << 52)
+
+
+@compiled()
+def exponentiate(values: Pointer, n: int, top: float, unit: Any, code: int) -> None:
+    """Replace each x <= top with exp((x - top) / unit), or 0 if that is subnormal.
+
+    The relative error is 5e-16 for float64 storage, else 1e-8. `unit` holds its own inverse, and
+    ln 2 times itself in two parts.
+    """
+    if code == F64:
+        _exponentiate(values, n, top, unit, _TAYLOR)
+    else:
+        _exponentiate(values, n, top, unit, _SHORT_TAYLOR)
 
 
 @compiled(fastmath={"reassoc"})

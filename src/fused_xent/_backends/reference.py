@@ -55,7 +55,7 @@ def _target_mass(problem: Problem, labels: Array) -> Array:
         q = _rows(problem.probabilities)
     else:
         q = (labels[:, None] == np.arange(classes)).astype(FLOAT64)
-    a = (1 - smoothing) * q + smoothing / classes
+    a: Array = (1 - smoothing) * q + smoothing / classes
     if problem.weight is None:
         return a
     # A hard label does not involve the other classes' weights, even if they are not finite.

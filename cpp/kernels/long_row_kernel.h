@@ -1,0 +1,194 @@
+// Rows too long for a tile, one at a time.
+//
+// A row is cut into blocks that fit the first-level cache. Each block is exponentiated against its
+// own maximum, so the logits are read from memory once; the second sweep scales the stored
+// exponentials. Blocks are independent, so threads can share a row and get the same bits.
+#pragma once
+
+#include "kernels/argmax.h"
+#include "kernels/outputs.h"
+#include "kernels/row_mover.h"
+
+namespace fused_xent::FUSED_XENT_TARGET {
+
+template <class T>
+class LongRowKernel {
+  using Span = RowSpan<T>;
+
+  struct Block {
+    Sums<T, 1> sums;
+    T to_row, best;
+    Int<T> best_class;
+  };
+
+ public:
+  // The last block takes a remainder that is shorter than a register.
+  static constexpr Index kLongestBlock = Span::kBlock + kWidth<T> - 1;
+
+  static Index group_rows(const Problem&) { return 1; }
+
+  static Index scratch_size(const Plan<T>& plan, Index) {
+    return block_space(plan.problem) + exp_space(plan) +
+           (keeps_slopes(plan) ? plan.problem.classes : 0);
+  }
+
+  // `threads` share each row.
+  LongRowKernel(const Plan<T>& plan, Index, T* scratch, int threads)
+      : plan_(plan),
+        problem_(plan.problem),
+        block_count_(blocks_in(problem_)),
+        threads_(threads),
+        blocks_(reinterpret_cast<Block*>(scratch)),
+        exps_(scratch + block_space(problem_)),
+        slopes_(exps_ + exp_space(plan)),
+        group_(plan) {}
+
+  // Returns the row's loss.
+  double run(Index row, Index) {
+    rows_ = group_.template open<1>(row, 1);
+    if (group_.counts(0)) {
+      for_blocks([&](Index begin, Index end, int) {
+        T top = kLowest<T>;
+        for (Index b = begin; b < end; ++b) {
+          measure_block(b, top);
+          if (blocks_[b].sums.max[0] > top) top = blocks_[b].sums.max[0];
+        }
+      });
+      merge_blocks();
+    }
+    if (problem_.prediction) problem_.prediction[row] = group_.counts(0) ? best_class() : -1;
+    const double loss = group_.finish();
+    if (!problem_.out.data) return loss;
+
+    for_blocks([&](Index begin, Index end, int) {
+      // Backwards, to begin with the exponentials that are still in cache.
+      for (Index b = end; b-- > begin;) write_block(b);
+    });
+    return loss;
+  }
+
+ private:
+  static Index blocks_in(const Problem& problem) {
+    return divide_up(problem.classes - kWidth<T> + 1, Span::kBlock);
+  }
+  static bool keeps_slopes(const Plan<T>& plan) { return plan.keeps_exps && plan.problem.softcap; }
+  static Index block_space(const Problem& problem) {
+    return round_up(blocks_in(problem) * sizeof(Block), 64) / sizeof(T);
+  }
+  // The exponentials wait in the output itself if it has the right type.
+  static Index exp_space(const Plan<T>& plan) {
+    return plan.keeps_exps && !has_native_rows<T>(plan.problem.out) ? plan.problem.classes : 0;
+  }
+
+  template <class Body>
+  void for_blocks(const Body& body) const {
+    parallel_for(block_count_, 4, 256, threads_, body);
+  }
+
+  FX_INLINE RowMover<T> mover_for(Index b) const {
+    const Index begin = b * Span::kBlock;
+    return {group_, b + 1 == block_count_ ? problem_.classes - begin : Span::kBlock, 1, nullptr,
+            begin};
+  }
+
+  struct Buffers {
+    alignas(64) T values[kLongestBlock + 1],
+        probabilities[kLongestBlock + 1], side[kLongestBlock + 1];
+  };
+
+  // What must last from the first sweep to the second lies in the row's scratch.
+  FX_INLINE Tile<T, Span> tile_for(Index b, const RowMover<T>& mover, Buffers& buffers) const {
+    Tile<T, Span> tile{mover.span, rows_, b * Span::kBlock};
+    if (plan_.has_probabilities)
+      tile.probabilities = mover.gather(problem_.probabilities, buffers.probabilities);
+    tile.values =
+        mover.plane_for(problem_.out, plan_.keeps_exps ? exps_ + tile.first_class : buffers.values);
+    tile.side = mover.plane_for(problem_.hessian,
+                                keeps_slopes(plan_) ? slopes_ + tile.first_class : buffers.side);
+    return tile;
+  }
+
+  bool holds_label(const Tile<T, Span>& tile) const {
+    return group_.label[0] >= tile.first_class &&
+           group_.label[0] < tile.first_class + tile.span.classes;
+  }
+
+  void measure_block(Index b, T top_so_far) {
+    Buffers buffers;
+    Block& block = blocks_[b] = {};
+    const RowMover<T> mover = mover_for(b);
+    Tile<T, Span> tile = tile_for(b, mover, buffers);
+    tile.logits = mover.gather(problem_.logits, buffers.values);
+    if (!plan_.keeps_exps) tile.values = mover.plane(buffers.values);
+    if (problem_.prediction) find_best(tile.span, tile.logits.data, &block.best, &block.best_class);
+    if (problem_.softcap) apply_softcap(plan_.softcap, tile);
+    if (holds_label(tile)) pick_label_logits(tile, group_.label, group_.label_logit);
+    const Streams streams{mover.look_ahead(problem_.logits), mover.look_ahead(problem_.out),
+                          mover.look_ahead(problem_.probabilities)};
+    measure(plan_, tile, streams, block.sums, top_so_far);
+  }
+
+  Index best_class() const {
+    Index best = 0;
+    for (Index b = 1; b < block_count_; ++b) {
+      if (beats(blocks_[b].best, blocks_[best].best)) best = b;
+    }
+    return best * Span::kBlock + blocks_[best].best_class;
+  }
+
+  void merge_blocks() {
+    top_block_ = 0;
+    for (Index b = 1; b < block_count_; ++b) {
+      // A block of -inf has the lowest finite maximum, and a total of 0.
+      const Sums<T, 1>& top = blocks_[top_block_].sums;
+      if (blocks_[b].sums.max[0] > top.max[0] || top.total[0] == 0) top_block_ = b;
+    }
+    auto& row = group_.sums;
+    row.max[0] = blocks_[top_block_].sums.max[0];
+    row.top_mass[0] = blocks_[top_block_].sums.top_mass[0];
+    CompensatedSum<double> rest, mass, gap, spread, low_mass;
+    for (Index b = 0; b < block_count_; ++b) {
+      const Sums<T, 1>& sums = blocks_[b].sums;
+      const T to_row = blocks_[b].to_row = plan_.exp(Vec<T>(sums.max[0] - row.max[0])).part[0][0];
+      const double lead = static_cast<double>(row.max[0]) - sums.max[0], total = sums.total[0];
+      rest.add(b == top_block_ ? sums.rest[0] : total * to_row);
+      if (plan_.has_mass) {
+        mass.add(sums.mass[0]);
+        gap.add(sums.mass[0] == 0 ? sums.gap[0] : sums.gap[0] + sums.mass[0] * lead);
+        low_mass.add(b == top_block_ ? sums.low_mass[0] : sums.mass[0]);
+      }
+      if (problem_.entropy && to_row != 0) spread.add((sums.spread[0] + total * lead) * to_row);
+    }
+    row.rest[0] = static_cast<T>(rest.value());
+    row.mass[0] = static_cast<T>(mass.value());
+    row.gap[0] = static_cast<T>(gap.value());
+    row.spread[0] = static_cast<T>(spread.value());
+    row.low_mass[0] = static_cast<T>(low_mass.value());
+  }
+
+  void write_block(Index b) const {
+    Buffers buffers;
+    const RowMover<T> mover = mover_for(b);
+    Tile<T, Span> tile = tile_for(b, mover, buffers);
+    if (!group_.counts(0) || plan_.derivatives_vanish) {
+      tile.values = tile.side = {};
+    } else {
+      if (!plan_.keeps_exps) tile.logits = mover.gather(problem_.logits, buffers.values);
+      write_outputs(plan_, tile, group_, {blocks_[b].to_row, b == top_block_});
+    }
+    mover.scatter(tile.values, problem_.out);
+    if (problem_.hessian.data) mover.scatter(tile.side, problem_.hessian);
+  }
+
+  const Plan<T>& plan_;
+  const Problem& problem_;
+  const Index block_count_;
+  const int threads_;
+  Block* const blocks_;
+  T *const exps_, *const slopes_;
+  Index top_block_ = 0;
+  SpanList rows_{};
+  RowGroup<T> group_;
+};
+
+}  // namespace fused_xent::FUSED_XENT_TARGET

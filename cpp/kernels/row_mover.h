@@ -1,0 +1,93 @@
+// Moves rows between a matrix and a tile that keeps them as rows. Native rows stay where they are.
+#pragma once
+
+#include "kernels/row_group.h"
+
+namespace fused_xent::FUSED_XENT_TARGET {
+
+// Covers the classes from `first_class` on, of the rows of a group that count.
+template <class T>
+class RowMover {
+ public:
+  using Span = RowSpan<T>;
+
+  static Index group_rows(const Problem& problem) {
+    return lesser(lesser(kMaxGroup, problem.rows),
+                  divide_up(kTileBytes / sizeof(T), problem.classes));
+  }
+  static Index staging_size(Index, Index) { return 0; }
+
+  RowMover(const RowGroup<T>& group, Index classes, Index /*rows*/, T* /*staging*/,
+           Index first_class = 0)
+      : span{classes}, group_(group), first_class_(first_class) {}
+
+  const Span span;
+
+  Plane<T> plane(T* buffer) const { return {buffer, span.classes}; }
+
+  // Where to compute what `scatter` will write to `matrix`.
+  template <class Void>
+  FX_INLINE Plane<T> plane_for(const BasicMatrix<Void>& matrix, T* buffer) const {
+    const bool in_place = matrix.data && has_native_rows<T>(matrix) &&
+                          run_length(matrix, group_.first, group_.rows) == group_.rows;
+    if (!in_place) return plane(buffer);
+    return {static_cast<T*>(const_cast<void*>(start(matrix, 0))), row_stride(matrix)};
+  }
+
+  FX_INLINE Plane<const T> gather(const InputMatrix& matrix, T* buffer) const {
+    const Plane<T> to = plane_for(matrix, buffer);
+    if (to.data != buffer) return to;
+    for_pieces(matrix, true, [&](const void* from, Index r, Index n) {
+      load(matrix.type, from, matrix.class_stride, n, to[r]);
+    });
+    return to;
+  }
+
+  // Rows that do not count get zeros, and so do all rows if `from` is empty.
+  void scatter(Plane<T> from, const OutputMatrix& matrix) const {
+    if (from.data && from.data != start(matrix, 0)) {
+      for_pieces(matrix, true, [&](void* to, Index r, Index n) {
+        store(from[r], n, matrix.type, to, matrix.class_stride);
+      });
+    }
+    const auto zeros = [&](void* to, Index, Index n) {
+      store_zeros(n, matrix.type, to, matrix.class_stride);
+    };
+    if (!from.data) for_pieces(matrix, true, zeros);
+    if (!group_.all_count) for_pieces(matrix, false, zeros);
+  }
+
+  // What lies a little further on, which is the next rows or classes in all but odd layouts.
+  template <class Void>
+  FX_INLINE Stream look_ahead(const BasicMatrix<Void>& matrix) const {
+    if (!matrix.data || matrix.class_stride != 1)
+      return {reinterpret_cast<std::uintptr_t>(&group_)};
+    const Index size = size_of(matrix.type), ahead = group_.rows * span.classes * size;
+    return {reinterpret_cast<std::uintptr_t>(start(matrix, 0)) + ahead, row_stride(matrix) * size,
+            size};
+  }
+
+ private:
+  template <class Void>
+  Void* start(const BasicMatrix<Void>& matrix, Index r) const {
+    return advance(row_start(matrix, group_.first + r), matrix.type,
+                   first_class_ * matrix.class_stride);
+  }
+
+  // Calls body(address, first row, elements) for the rows that count, or for the others. Rows that
+  // follow each other in memory make one piece.
+  template <class Void, class Body>
+  void for_pieces(const BasicMatrix<Void>& matrix, bool counted, Body body) const {
+    const bool dense = row_stride(matrix) == span.classes * matrix.class_stride;
+    for (Index r = 0, n; r < group_.rows; r += n) {
+      const Index most = dense ? run_length(matrix, group_.first + r, group_.rows - r) : 1;
+      for (n = 1; n < most && group_.counts(r + n) == group_.counts(r);) ++n;
+      if (group_.counts(r) == counted) body(start(matrix, r), r, n * span.classes);
+    }
+  }
+
+  const RowGroup<T>& group_;
+  const Index first_class_;
+};
+
+}  // namespace fused_xent::FUSED_XENT_TARGET
