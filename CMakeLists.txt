@@ -3,6 +3,7 @@ file(STRINGS src/fused_xent/_version.py version_line REGEX "^__version__")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(fused_xent VERSION ${version} LANGUAGES CXX)
 
+option(FUSED_XENT_TESTS "Build the check of the core that needs no Python" OFF)
 option(FUSED_XENT_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
@@ -49,6 +50,14 @@ if(FUSED_XENT_X86)
 elseif(FUSED_XENT_ARM)
   target_compile_definitions(fused_xent_core PRIVATE FUSED_XENT_ARM)
   fused_xent_add_instruction_set(neon)
+endif()
+
+if(FUSED_XENT_TESTS)
+  enable_testing()
+  add_executable(core_check tests/cpp/core_check.cpp)
+  fused_xent_configure(core_check)
+  target_link_libraries(core_check PRIVATE fused_xent::core Threads::Threads)
+  add_test(NAME core_check COMMAND core_check)
 endif()
 
 if(SKBUILD)

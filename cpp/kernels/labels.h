@@ -51,9 +51,9 @@ void decode_labels(const Problem& problem, Index first, Index n, I* __restrict c
     if constexpr (std::is_integral_v<Label>) {
       using Unsigned = std::make_unsigned_t<Wide>;
       classes[i] =
-          static_cast<I>((Unsigned(label) < Unsigned(end)) & (label != skipped) ? label : other);
+          static_cast<I>(((Unsigned(label) < Unsigned(end)) & (label != skipped)) ? label : other);
     } else {
-      const Wide in_range = (label >= 0) & (label < end) & (label != skipped) ? label : other;
+      const Wide in_range = ((label >= 0) & (label < end) & (label != skipped)) ? label : other;
       const I whole = static_cast<I>(in_range);
       classes[i] = static_cast<Wide>(whole) == in_range ? whole : kBadLabel;
     }

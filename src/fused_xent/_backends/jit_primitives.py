@@ -5,7 +5,9 @@ Loops run over pointers, not arrays: without index checks and reference counts t
 
 import functools
 import math
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Final, TypeVar, cast
 
 import numba
@@ -31,6 +33,8 @@ def compiled(*, fastmath: Any = False) -> Callable[[F], F]:
 
 def entry_point(function: F) -> F:
     """Compile on the first call, and keep the result on disk if any cache folder is writable."""
+    # The cache notices changes to the function's own file only, and is named after the function.
+    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
     try:
         return cast(F, _njit(function, cache=True))
     except RuntimeError:
@@ -131,40 +135,43 @@ def largest(values: Pointer, n: int) -> Any:
     return _double_of_bits(_ordered(top))
 
 
-_TAYLOR: Final = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
-_SHORT_TAYLOR: Final = _TAYLOR[-8:]
+# Taylor series of exp and of 2^x, highest power first.
+_EXP: Final = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
+_EXP2: Final = tuple(math.log(2) ** k / math.factorial(k) for k in range(7, -1, -1))
 _LOG2_E: Final = 1 / math.log(2)
 # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
 _ROUND: Final = 1.5 * 2.0**52 + 1023
 
 
 @compiled(fastmath={"contract"})
-def _exponentiate(values: Pointer, n: int, top: float, unit: Any, taylor: Any) -> None:
-    inverse, high, low = unit.inverse, unit.high, unit.low
-    floor, rate = -1023 * (high + low), inverse * _LOG2_E
-    for i in range(n):
-        x = values[i] - top
-        x = floor if x < floor else x
-        rounded = x * rate + _ROUND
-        power = rounded - _ROUND
-        r = (x - power * high - power * low) * inverse
-        series = taylor[0]
-        for k in range(1, len(taylor)):
-            series = series * r + taylor[k]
-        values[i] = series * _double_of_bits(_bits_of_double(rounded) << 52)
+def _scaled_series(x: float, coefficients: Any, rounded: float) -> Any:
+    series = coefficients[0]
+    for k in range(1, len(coefficients)):
+        series = series * x + coefficients[k]
+    return series * _double_of_bits(_bits_of_double(rounded) << 52)
 
 
-@compiled()
+@compiled(fastmath={"contract"})
 def exponentiate(values: Pointer, n: int, top: float, unit: Any, code: int) -> None:
     """Replace each x <= top with exp((x - top) / unit), or 0 if that is subnormal.
 
     The relative error is 5e-16 for float64 storage, else 1e-8. `unit` holds its own inverse, and
     ln 2 times itself in two parts.
     """
+    inverse, high, low = unit.inverse, unit.high, unit.low
+    floor, rate = -1023 * (high + low), inverse * _LOG2_E
     if code == F64:
-        _exponentiate(values, n, top, unit, _TAYLOR)
+        for i in range(n):
+            x = floor if values[i] - top < floor else values[i] - top
+            rounded = x * rate + _ROUND
+            power = rounded - _ROUND
+            values[i] = _scaled_series((x - power * high - power * low) * inverse, _EXP, rounded)
     else:
-        _exponentiate(values, n, top, unit, _SHORT_TAYLOR)
+        for i in range(n):
+            x = (values[i] - top) * rate
+            x = -1023.0 if x < -1023.0 else x
+            rounded = x + _ROUND
+            values[i] = _scaled_series(x - (rounded - _ROUND), _EXP2, rounded)
 
 
 @compiled(fastmath={"reassoc"})

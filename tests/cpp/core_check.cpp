@@ -1,0 +1,192 @@
+// Random problems on every instruction set, against the formulas in plain doubles. It needs no
+// Python, so it runs under emulators and sanitizers. Usage: core_check [problems]
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "guarded_matrix.h"
+
+using namespace fused_xent;
+
+namespace {
+
+struct RowTruth {
+  double loss = 0, logsumexp = 0, entropy = 0;
+  std::int64_t prediction = -1;
+  std::vector<double> gradient, hessian, log_p;
+};
+
+// `q` is the row's target distribution, and `scale` multiplies its derivatives.
+RowTruth solve_row(const Problem& problem, const std::vector<double>& x,
+                   const std::vector<double>& q, double scale) {
+  const long n = problem.classes;
+  const double cap = problem.softcap, temperature = problem.temperature,
+               eps = problem.label_smoothing;
+  RowTruth truth;
+  std::vector<double> z(n), a(n);
+  for (long c = 0; c < n; ++c) {
+    z[c] = cap && std::isfinite(x[c]) ? cap * std::tanh(x[c] / cap) : x[c];
+    a[c] = (problem.class_weight ? problem.class_weight[c] : 1) * ((1 - eps) * q[c] + eps / n);
+  }
+  truth.prediction = std::max_element(x.begin(), x.end()) - x.begin();
+  const double top = z[truth.prediction];
+  long double rest = 0, mass = 0, loss = 0, entropy = 0;
+  for (long c = 0; c < n; ++c) {
+    rest += c == truth.prediction ? 0 : std::exp((z[c] - top) / temperature);
+    mass += a[c];
+  }
+  const double log_total = std::log1p(static_cast<double>(rest));
+  truth.logsumexp = top / temperature + log_total;
+  const double pull = static_cast<double>(mass) + 2 * problem.z_loss * truth.logsumexp;
+  for (long c = 0; c < n; ++c) {
+    const double log_p = (z[c] - top) / temperature - log_total, p = std::exp(log_p);
+    const double slope = cap && std::isfinite(x[c]) ? std::pow(std::cosh(x[c] / cap), -2) : 1;
+    if (a[c] != 0) loss -= a[c] * log_p;
+    if (p != 0) entropy -= p * log_p;
+    truth.log_p.push_back(log_p);
+    truth.gradient.push_back(scale * (p * pull - a[c]) * slope / temperature);
+    truth.hessian.push_back(scale * p * ((1 - p) * pull + 2 * problem.z_loss * p) / temperature /
+                            temperature);
+  }
+  truth.loss = static_cast<double>(loss) + problem.z_loss * truth.logsumexp * truth.logsumexp;
+  truth.entropy = static_cast<double>(entropy);
+  return truth;
+}
+
+class Trial {
+ public:
+  explicit Trial(unsigned seed) : seed_(seed), random_(seed) {}
+
+  bool passes() {
+    // Every narrow width in turn, then tiles, blocks, and enough work for threads.
+    const long kind = seed_ % 16;
+    const long classes = kind < 11   ? 1 + seed_ / 16 * 11 % 143 + kind
+                         : kind < 13 ? pick(1, 9)
+                                     : pick(144, kind == 15 ? 40000 : 9000);
+    const long rows = kind < 11    ? pick(1, 70)
+                      : kind == 11 ? 64 * pick(1, 5)
+                      : kind == 12 ? pick(1, 12000)
+                                   : pick(1, 4);
+    const Type type = static_cast<Type>(pick(0, 3));
+    wide_ = type == Type::float64;
+    GuardedMatrix logits(type, rows, classes, random_), own_out(type, rows, classes, random_);
+    GuardedMatrix hessian(type, rows, classes, random_),
+        q(static_cast<Type>(pick(0, 3)), rows, classes, random_);
+    GuardedMatrix& out = chance() ? logits : own_out;
+    std::vector<std::int64_t> labels(rows), prediction(rows);
+    std::vector<double> weight(classes), row_weight(rows, 1), losses(rows), lse(rows),
+        entropy(rows);
+    for (double& w : weight) w = pick(1, 8) / 4.0;
+
+    Problem problem;
+    problem.rows = rows, problem.classes = classes, problem.threads = static_cast<int>(pick(1, 4));
+    problem.logits = logits, problem.out = out;
+    problem.logsumexp = lse.data();
+    const bool has_loss = pick(0, 7), soft = has_loss && chance();
+    if (has_loss) {
+      choose_options(problem);
+      if (soft) problem.probabilities = q;
+      if (!soft) problem.labels = {labels.data(), Type::int64};
+      if (chance()) problem.class_weight = weight.data();
+      if (chance()) problem.row_weight = {row_weight.data(), Type::float64};
+      if (chance() && !problem.softcap) problem.hessian = hessian;
+      if (chance()) problem.entropy = entropy.data(), problem.prediction = prediction.data();
+      problem.row_loss = losses.data();
+    } else {
+      problem.output = pick(0, 1) ? Output::softmax : Output::log_softmax;
+    }
+
+    std::vector<RowTruth> truths(rows);
+    const double spread = pick(1, 3) == 1 ? 30 : 4;
+    double total = 0;
+    for (long r = 0; r < rows; ++r) {
+      labels[r] = problem.labels.data && !pick(0, 9) ? -100 : pick(0, classes - 1);
+      if (problem.row_weight.data) row_weight[r] = pick(0, 4) / 2.0;
+      std::vector<double> x(classes), target(classes);
+      for (long c = 0; c < classes; ++c) {
+        logits.set(r, c, c && !pick(0, 200) ? -INFINITY : spread * pick(-1000, 1000) / 999);
+        if (soft) q.set(r, c, pick(0, 100) / 50.0 / classes);
+        x[c] = logits.get(r, c), target[c] = soft ? q.get(r, c) : c == labels[r];
+      }
+      if (labels[r] < 0 || row_weight[r] == 0) continue;
+      truths[r] = solve_row(problem, x, target, row_weight[r] / 4);
+      total += truths[r].loss *= row_weight[r];
+    }
+
+    const double loss = evaluate(problem);
+    if (has_loss) expect("loss", loss, total / 4, 1);
+    for (long r = 0; r < rows; ++r) {
+      const RowTruth& truth = truths[r];
+      expect("logsumexp", column(lse, r), truth.logsumexp, 1);
+      if (has_loss) expect("row loss", column(losses, r), truth.loss, 1);
+      if (problem.entropy) expect("entropy", column(entropy, r), truth.entropy, 1);
+      if (problem.prediction) expect("prediction", prediction[r] == truth.prediction, 1, 0);
+      for (long c = 0; c < classes; ++c) {
+        const bool counts = !truth.log_p.empty();
+        double want = counts ? truth.gradient[c] : 0, floor = counts ? 4.0 / classes : 0;
+        if (!has_loss)
+          want = problem.output == Output::softmax ? std::exp(truth.log_p[c]) : truth.log_p[c];
+        if (has_loss && counts && (c == labels[r] || truth.log_p[c] > -5)) floor = 1;
+        expect("output", out.get(r, c), want, floor, out.rounding(want));
+        want = counts ? truth.hessian[c] : 0;
+        if (problem.hessian.data)
+          expect("hessian", hessian.get(r, c), want, floor, hessian.rounding(want));
+      }
+    }
+    return passed_;
+  }
+
+ private:
+  long pick(long low, long high) { return low + static_cast<long>(random_() % (high - low + 1)); }
+  bool chance() { return pick(0, 2) == 0; }
+
+  void choose_options(Problem& problem) {
+    problem.normalizer = 4;
+    if (chance()) problem.label_smoothing = 0.1;
+    if (chance()) problem.temperature = 1.7;
+    if (chance()) problem.softcap = 5;
+    if (chance()) problem.z_loss = 0.01;
+  }
+
+  double column(const std::vector<double>& values, long row) const {
+    float single;
+    std::memcpy(&single, reinterpret_cast<const char*>(values.data()) + 4 * row, 4);
+    return wide_ ? values[row] : single;
+  }
+
+  // `floor` is the size of the terms that may have cancelled.
+  void expect(const char* what, double got, double want, double floor, double rounding = 0) {
+    const double allowed = (wide_ ? 1e-13 : 1e-5) * std::fmax(std::fabs(want), floor) + rounding;
+    if (got == want || (std::isfinite(want) && std::fabs(got - want) <= allowed) || !passed_)
+      return;
+    std::printf("seed %u: %s is %.17g, should be %.17g\n", seed_, what, got, want);
+    passed_ = false;
+  }
+
+  const unsigned seed_;
+  std::mt19937 random_;
+  bool wide_ = false, passed_ = true;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const unsigned problems = argc > 1 ? std::atoi(argv[1]) : 416;
+  std::atomic<unsigned> passed{0}, failed{0};
+  for (const std::string& name : instruction_sets()) {
+    std::printf("%s\n", name.c_str());
+    use_instruction_set(name);
+    // Two callers at once, so that they also compete for the pool.
+    const auto run_half = [&](unsigned first) {
+      for (unsigned seed = first; seed < problems; seed += 2)
+        ++(Trial(seed).passes() ? passed : failed);
+    };
+    std::thread other(run_half, 1);
+    run_half(0);
+    other.join();
+  }
+  std::printf("core: %u passed, %u failed\n", passed.load(), failed.load());
+  return failed != 0;
+}
