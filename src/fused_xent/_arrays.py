@@ -7,6 +7,7 @@ from typing import Any, Final
 import numpy as np
 
 from fused_xent._problem import BFLOAT16, FLOAT64, LOSS_TYPES, Array
+from fused_xent._tensors import is_jax, is_torch, to_numpy
 
 # From this size on, outputs start on a cache line: stores are faster, and JAX needs no copy.
 _ALIGN_FROM: Final = 1 << 20
@@ -35,10 +36,7 @@ def _to_array(name: str, value: Any) -> Array:
             f"{name} must be a plain array, got a masked array: fill the masked entries, "
             "logits with -inf and labels with ignore_index"
         )
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    return to_numpy(name, value)
 
 
 def _from_objects(name: str, array: Array) -> Array:
@@ -59,7 +57,9 @@ def as_logits(name: str, value: Any) -> Array:
     if type(value) is np.ndarray and value.dtype in LOSS_TYPES and value.flags.aligned:
         return value
     array = as_real_array(name, value)
-    if array.dtype in LOSS_TYPES and isinstance(value, np.ndarray):
+    if array.dtype in LOSS_TYPES and (
+        isinstance(value, np.ndarray) or is_torch(value) or is_jax(value)
+    ):
         return array
     if array.dtype.kind == "f" and array.dtype not in LOSS_TYPES:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype}")
@@ -82,9 +82,9 @@ def empty_like(logits: Array) -> Array:
 
 def check_out(out: Any, logits: Array, inputs: dict[str, Any]) -> Array:
     """`inputs` are the caller's own arguments: a converted copy would hide an overlap."""
-    if not isinstance(out, np.ndarray) or _is_masked(out):
+    if not (isinstance(out, np.ndarray) or is_torch(out)) or _is_masked(out):
         raise TypeError(f"out must be a writable array, got {type(out).__name__}")
-    array = np.asarray(out)
+    array = to_numpy("out", out)
     if array.shape != logits.shape:
         raise ValueError(f"out must have the logits' shape {logits.shape}, got {array.shape}")
     if array.dtype.newbyteorder("=") != logits.dtype:
@@ -96,7 +96,7 @@ def check_out(out: Any, logits: Array, inputs: dict[str, Any]) -> Array:
     for name, given in inputs.items():
         if given is None or isinstance(given, list | tuple):
             continue
-        other = np.asarray(given)
+        other = to_numpy(name, given)
         if np.shares_memory(array, other) and not (name == "logits" and _same_view(array, other)):
             raise ValueError(
                 f"out overlaps {name}: it must be the logits, or apart from all inputs"

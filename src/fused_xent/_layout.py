@@ -1,5 +1,6 @@
 """Between the caller's axes and a backend's rows and classes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,12 @@ from fused_xent._options import check_integer
 from fused_xent._problem import Array
 
 
-class Layout:
-    """Puts the class axis last and the batch axes in memory order, so rows are read in turn."""
+class Axes:
+    """Which axis of the logits holds the classes."""
 
-    __slots__ = ("_order", "axis", "batch_shape", "classes", "rows", "shape")
+    __slots__ = ("axis", "batch_shape", "classes", "shape")
 
-    def __init__(self, name: str, logits: Array, axis: Any) -> None:
-        shape = logits.shape
+    def __init__(self, name: str, shape: tuple[int, ...], axis: Any) -> None:
         ndim = len(shape)
         if ndim == 0:
             raise ValueError(f"{name} must have a class axis, got a scalar")
@@ -22,19 +22,12 @@ class Layout:
             axis = check_integer("axis", axis)
         if not -ndim <= axis < ndim:
             raise ValueError(f"axis must be in [{-ndim}, {ndim}) for shape {shape}, got {axis}")
+        self.shape = shape
         self.axis: int = axis % ndim
         self.classes: int = shape[axis]
         if self.classes == 0:
             raise ValueError(f"{name} must have at least one class, got shape {shape}")
-        self.shape: tuple[int, ...] = shape
-        self.rows = logits.size // self.classes
-        self._order: list[int] | None = None
-        if self.axis == ndim - 1 and (ndim < 3 or logits.flags.c_contiguous):
-            self.batch_shape: tuple[int, ...] = shape[:-1]
-        else:
-            self.batch_shape = self._without_classes(shape)
-            strides = self._without_classes(logits.strides)
-            self._order = sorted(range(ndim - 1), key=lambda batch_axis: -abs(strides[batch_axis]))
+        self.batch_shape = shape[:-1] if axis == -1 else self._without_classes(shape)
 
     def _without_classes(self, per_axis: tuple[int, ...]) -> tuple[int, ...]:
         return per_axis[: self.axis] + per_axis[self.axis + 1 :]
@@ -43,6 +36,24 @@ class Layout:
         """Whether this is the logits' shape without the class axis, or with it as size 1."""
         batch, axis = self.batch_shape, self.axis
         return shape == batch or shape == (*batch[:axis], 1, *batch[axis:])
+
+
+class Layout(Axes):
+    """Puts the class axis last and the batch axes in memory order, so rows are read in turn."""
+
+    __slots__ = ("_order",)
+
+    def __init__(self, name: str, logits: Array, axis: Any) -> None:
+        Axes.__init__(self, name, logits.shape, axis)
+        self._order: list[int] | None = None
+        last = logits.ndim - 1
+        if self.axis != last or (last > 1 and not logits.flags.c_contiguous):
+            strides = self._without_classes(logits.strides)
+            self._order = sorted(range(last), key=lambda batch_axis: -abs(strides[batch_axis]))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch_shape)
 
     def matrix(self, array: Array) -> Array:
         """A view of an array of the logits' shape."""

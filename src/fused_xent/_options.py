@@ -1,6 +1,7 @@
 """Checks of the scalar options."""
 
 import functools
+import numbers
 import sys
 from collections.abc import Iterable
 from typing import Any, Final, Literal, TypeAlias
@@ -25,14 +26,18 @@ _RANGES: Final = {
 }
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(name: str, value: Any) -> Any:
     """NumPy scalars, and arrays or tensors without axes, as Python numbers."""
+    if type(value) in (int, float):  # torch.compile can ask nothing else of a symbolic number
+        return value
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} must be a constant, got a tensor that requires grad")
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def check_number(name: str, value: Any) -> float:
-    number = _scalar(value)
-    if not hasattr(number, "__float__") or hasattr(number, "shape"):
+    number = _scalar(name, value)
+    if not isinstance(number, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {value!r}")
     lowest, highest, wording = _RANGES[name]
     if not lowest <= number <= highest:
@@ -41,29 +46,29 @@ def check_number(name: str, value: Any) -> float:
 
 
 def check_integer(name: str, value: Any) -> int:
-    number = _scalar(value)
+    number = _scalar(name, value)
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return number
 
 
 def check_options(*given: Any) -> Options:
-    """Takes the arguments of `_check_options`. Training repeats them, so results are kept."""
+    """Takes the arguments of `check_options_anew`. Training repeats them, so results are kept."""
     try:
         return _check_plain_options(*given)
     except TypeError:
         pass
-    return _check_options(*given)
+    return check_options_anew(*given)
 
 
 @functools.lru_cache(typed=True)
 def _check_plain_options(*given: Any) -> Options:
     if not all(value is None or type(value) in (int, float, str) for value in given):
         raise TypeError  # a tensor hashes by identity, and its value can change
-    return _check_options(*given)
+    return check_options_anew(*given)
 
 
-def _check_options(
+def check_options_anew(
     ignore_index: Any,
     label_smoothing: Any,
     reduction: Any,
@@ -74,7 +79,7 @@ def _check_options(
     grad_scale: Any = 1.0,
 ) -> Options:
     if ignore_index is not None:
-        ignore_index = _scalar(ignore_index)
+        ignore_index = _scalar("ignore_index", ignore_index)
         if isinstance(ignore_index, float) and ignore_index.is_integer():
             ignore_index = int(ignore_index)
         ignore_index = check_integer("ignore_index", ignore_index)

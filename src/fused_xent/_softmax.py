@@ -12,6 +12,7 @@ from fused_xent._float_mode import default_float_mode
 from fused_xent._layout import Layout
 from fused_xent._options import check_number
 from fused_xent._problem import FLOAT64, LOG_SOFTMAX, LOSS_TYPES, SOFTMAX, Problem
+from fused_xent._tensors import like
 
 
 def softmax(x: Any, axis: int = -1, *, backend: str | None = None) -> Any:
@@ -30,7 +31,7 @@ def _normalise(x: Any, axis: int, output: int, backend: str | None) -> Any:
     out = empty_like(logits)
     problem = Problem(layout.matrix(logits), output=output, out=layout.matrix(out))
     get_backend(backend).evaluate(problem, _threads.count)
-    return out
+    return like(x, out)
 
 
 def logsumexp(x: Any, axis: int = -1, *, backend: str | None = None) -> Any:
@@ -45,7 +46,7 @@ def logsumexp(x: Any, axis: int = -1, *, backend: str | None = None) -> Any:
     if undefined.any():
         with np.errstate(invalid="ignore"):
             np.copyto(column, np.ravel(matrix.max(axis=-1)), where=undefined)
-    return layout.per_row(column)
+    return like(x, layout.per_row(column))
 
 
 @default_float_mode
@@ -63,4 +64,4 @@ def entropy(p: Any, axis: int = -1, base: float | None = None) -> Any:
     terms = np.log(values, out=np.zeros_like(values), where=values > 0)
     terms *= values
     nats = 0.0 - np.ravel(terms.sum(axis=-1))
-    return layout.per_row((nats / unit).astype(LOSS_TYPES[given.dtype]))
+    return like(p, layout.per_row((nats / unit).astype(LOSS_TYPES[given.dtype])))

@@ -5,7 +5,7 @@ from typing import Any, Final
 import numpy as np
 
 from fused_xent._arrays import as_real_array
-from fused_xent._layout import Layout
+from fused_xent._layout import Axes, Layout
 from fused_xent._problem import FLOAT32, FLOAT64, INT32, INT64, LOSS_TYPES, Array, Options
 
 _LABEL_TYPES: Final = frozenset({INT32, INT64, FLOAT32, FLOAT64})
@@ -15,9 +15,9 @@ class LabelError(ValueError, IndexError):
     """A label that is neither a class nor `ignore_index`."""
 
 
-def label_error(targets: Array, row: int, layout: Layout, options: Options) -> LabelError:
+def label_error(targets: Any, row: int, layout: Layout, options: Options) -> LabelError:
     position = layout.position(row)
-    value = targets.reshape(layout.batch_shape)[position].item()
+    value = as_real_array("targets", targets).reshape(layout.batch_shape)[position].item()
     ignored = "" if options.ignore_index is None else f" or ignore_index ({options.ignore_index})"
     return LabelError(
         f"targets{list(position) or ''} is {value!r}, "
@@ -25,7 +25,7 @@ def label_error(targets: Array, row: int, layout: Layout, options: Options) -> L
     )
 
 
-def holds_labels(shape: tuple[int, ...], is_integer: bool, layout: Layout) -> bool:
+def holds_labels(shape: tuple[int, ...], is_integer: bool, layout: Axes) -> bool:
     """Whether targets of this shape are labels. If not, they are probabilities."""
     if shape == layout.shape:
         return layout.classes == 1 and is_integer
@@ -61,12 +61,12 @@ def as_probabilities(targets: Array, layout: Layout) -> Array:
     return layout.matrix(targets)
 
 
-def check_weight_shape(shape: tuple[int, ...], layout: Layout) -> None:
-    if shape != (layout.classes,):
-        raise ValueError(f"weight must have shape ({layout.classes},), one per class, got {shape}")
+def check_weight_shape(shape: tuple[int, ...], classes: int) -> None:
+    if shape != (classes,):
+        raise ValueError(f"weight must have shape ({classes},), one per class, got {shape}")
 
 
-def check_sample_weight_shape(shape: tuple[int, ...], layout: Layout) -> None:
+def check_sample_weight_shape(shape: tuple[int, ...], layout: Axes) -> None:
     if not layout.is_per_row(shape):
         raise ValueError(
             f"sample_weight must have shape {layout.batch_shape}, one per row, got {shape}"
@@ -75,7 +75,7 @@ def check_sample_weight_shape(shape: tuple[int, ...], layout: Layout) -> None:
 
 def as_weight(value: Any, layout: Layout) -> Array:
     weight = as_real_array("weight", value)
-    check_weight_shape(weight.shape, layout)
+    check_weight_shape(weight.shape, layout.classes)
     return np.ascontiguousarray(weight, FLOAT64)
 
 

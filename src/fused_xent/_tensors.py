@@ -1,0 +1,82 @@
+"""Tensors of torch and JAX as NumPy arrays and back, without copies or importing either."""
+
+import ctypes
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+
+from fused_xent._problem import BFLOAT16, Array
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_jax(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
+def refuse_autograd(name: str, value: Any) -> None:
+    if getattr(value, "requires_grad", False):
+        raise ValueError(
+            f"{name} requires grad, and this call is not recorded by autograd: pass "
+            f"{name}.detach(), or differentiate with fused_xent.torch.cross_entropy"
+        )
+
+
+def view_of_torch(tensor: Any) -> Array:
+    """The memory of a CPU tensor, whether or not it requires grad."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        bits: Array = tensor.resolve_neg().view(torch.int16).numpy()
+        return np.asarray(bits.view(BFLOAT16))
+    return tensor.numpy(force=True)  # type: ignore[no-any-return]
+
+
+def to_numpy(name: str, value: Any) -> Array:
+    if is_torch(value):
+        refuse_autograd(name, value)
+        if not value.is_cpu:
+            raise TypeError(
+                f"{name} must be on the CPU, got a tensor on {value.device}: "
+                "fused_xent.torch.cross_entropy runs on any device"
+            )
+        return view_of_torch(value)
+    if is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer):
+        raise TypeError(f"{name} must be data, got a JAX tracer: use fused_xent.jax")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def like(model: Any, result: Any) -> Any:
+    """A NumPy result in the library of `model`."""
+    if type(model) is np.ndarray or not isinstance(result, np.ndarray | np.generic):
+        return result
+    if is_torch(model):
+        torch, array = sys.modules["torch"], np.asarray(result)
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+    return sys.modules["jax"].device_put(result) if is_jax(model) else result
+
+
+def mark_written(out: Any) -> None:
+    if is_torch(out):
+        sys.modules["torch"].autograd.graph.increment_version(out)
+
+
+def prefer_huge_pages(fresh: Array) -> None:
+    """Do for a framework's new dense buffer what NumPy does for its own.
+
+    Faulting in small pages costs several times as much as the kernel.
+    """
+    if sys.platform == "linux" and fresh.nbytes >= 1 << 22:
+        skipped = -fresh.ctypes.data % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(fresh.ctypes.data + skipped), fresh.nbytes - skipped
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

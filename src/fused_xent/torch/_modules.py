@@ -1,0 +1,110 @@
+"""The losses as modules. They extend torch's own, so state dicts and type checks carry over."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_xent.torch._linear import linear_cross_entropy
+from fused_xent.torch._loss import cross_entropy
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` on `fused_xent.torch.cross_entropy`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        normalizer: float | None = None,
+        axis: int | None = None,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.normalizer, self.axis, self.process_group = normalizer, axis, process_group
+        self.temperature, self.softcap, self.z_loss = temperature, softcap, z_loss
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        sample_weight: Tensor | None = None,
+        normalizer: Tensor | float | None = None,
+    ) -> Tensor:
+        return cross_entropy(
+            input, target, axis=self.axis, **_keywords(self, sample_weight, normalizer)
+        )
+
+
+class LinearCrossEntropyLoss(torch.nn.LinearCrossEntropyLoss):
+    """`torch.nn.LinearCrossEntropyLoss` on `fused_xent.torch.linear_cross_entropy`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        normalizer: float | None = None,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        chunk_size: int | None = None,
+        process_group: Any = None,
+        weight: Tensor | None = None,
+        **keywords: Any,
+    ) -> None:
+        # With shards, the class weights outnumber this rank's classes, which torch would refuse.
+        super().__init__(
+            in_features, num_classes, weight=weight if process_group is None else None, **keywords
+        )
+        self.weight = weight
+        self.normalizer, self.chunk_size, self.process_group = normalizer, chunk_size, process_group
+        self.temperature, self.softcap, self.z_loss = temperature, softcap, z_loss
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        sample_weight: Tensor | None = None,
+        normalizer: Tensor | float | None = None,
+    ) -> Tensor:
+        shape = self.num_classes, *self.out_features
+        weight, bias = self.linear.weight, self.linear.bias
+        return linear_cross_entropy(
+            input,
+            weight.unflatten(0, shape),
+            target,
+            linear_bias=None if bias is None else bias.unflatten(0, shape),
+            options=self.options,
+            chunk_size=self.chunk_size,
+            **_keywords(self, sample_weight, normalizer),
+        )
+
+
+def _keywords(
+    module: Any, sample_weight: Tensor | None, normalizer: Tensor | float | None
+) -> dict[str, Any]:
+    names = (
+        "weight",
+        "ignore_index",
+        "reduction",
+        "label_smoothing",
+        "temperature",
+        "softcap",
+        "z_loss",
+        "process_group",
+    )
+    keywords = {name: getattr(module, name) for name in names}
+    keywords["sample_weight"] = sample_weight
+    keywords["normalizer"] = module.normalizer if normalizer is None else normalizer
+    return keywords

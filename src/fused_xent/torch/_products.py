@@ -1,0 +1,65 @@
+"""The three matrix products of a linear layer, with no temporary of the weight's size."""
+
+from collections.abc import Iterator
+from typing import Final
+
+import torch
+from torch import Tensor
+
+# Types are converted in blocks of this many elements.
+_BLOCK: Final = 1 << 20
+
+
+def chunk_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Without hardware for a half type, a CPU multiplies it many times faster as float32."""
+    if device.type != "cpu" or dtype.itemsize > 2:
+        return dtype
+    features = torch.cpu.get_capabilities()
+    names = ("avx512_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
+    return dtype if any(map(features.get, names)) else torch.float32
+
+
+def _blocks(rows: int, columns: int) -> Iterator[slice]:
+    step = max(1, _BLOCK // max(1, columns))
+    return (slice(first, first + step) for first in range(0, rows, step))
+
+
+class Products:
+    """The products that involve the weight, whose values are first rounded to `operand_type`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, operand_type: torch.dtype) -> None:
+        self.dtype = chunk_type(operand_type, weight.device)
+        self._weight = weight.to(operand_type)
+        self._bias = None if bias is None else bias.to(operand_type).to(self.dtype)
+
+    def _parts(self) -> Iterator[tuple[slice, Tensor]]:
+        weight = self._weight
+        blocks = [slice(None)] if weight.dtype == self.dtype else _blocks(*weight.shape)
+        return ((block, weight[block].to(self.dtype)) for block in blocks)
+
+    def write_logits(self, x: Tensor, out: Tensor) -> None:
+        for block, weight in self._parts():
+            if self._bias is None:
+                torch.mm(x, weight.T, out=out[:, block])
+            else:
+                torch.addmm(self._bias[block], x, weight.T, out=out[:, block])
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        total = grad.new_zeros(len(grad), self._weight.shape[1])
+        for block, weight in self._parts():
+            total.addmm_(grad[:, block], weight)
+        return total
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, first: bool) -> None:
+    """The first chunk overwrites `total`."""
+    if total.dtype == x.dtype:
+        total.addmm_(grad.T, x, beta=0 if first else 1)
+        return
+    for block in _blocks(*total.shape):
+        (total[block].copy_ if first else total[block].add_)(grad[:, block].T @ x)
+
+
+def add_bias_gradient(total: Tensor, grad: Tensor) -> None:
+    for block in _blocks(*grad.shape):
+        total += grad[block].sum(0, dtype=total.dtype)

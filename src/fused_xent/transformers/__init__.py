@@ -1,0 +1,6 @@
+"""The loss of causal language models in Hugging Face Transformers."""
+
+from fused_xent.transformers._loss import causal_lm_loss
+from fused_xent.transformers._patch import patch
+
+__all__ = ["causal_lm_loss", "patch"]

@@ -1,0 +1,127 @@
+"""What each rank runs. Usage: rank_checks.py STORE_FILE RANKS RANK"""
+
+import datetime
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.testing import assert_close
+
+from fused_xent.torch import cross_entropy, linear_cross_entropy
+
+store, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), ranks, rank)
+group = dist.group.WORLD
+own = slice(*[[0, 4, 13], [0, 1, 8, 13]][ranks - 2][rank : rank + 2])
+OPTIONS = {
+    "weight": torch.arange(1.0, 14),
+    "sample_weight": torch.arange(6) % 5,
+    "label_smoothing": 0.1,
+    "temperature": 2,
+    "softcap": 9,
+    "z_loss": 0.01,
+}
+
+
+def randn(*shape):
+    return (3 * torch.randn(shape, dtype=torch.float64)).requires_grad_()
+
+
+def check_sharded(options, reduction, soft):
+    x, w, b, logits = randn(6, 5), randn(13, 5), randn(13), randn(6, 13)
+    y = torch.rand(6, 13) if soft else torch.tensor([0, 12, -100, 4, 7, 3])
+    local_y, upstream = y[:, own] if soft else y, torch.randn(6 if reduction == "none" else ())
+    options = options | {"reduction": reduction}
+
+    got = cross_entropy(logits[:, own], local_y, process_group=group, **options)
+    want = cross_entropy(logits, y, **options)
+    assert_close(got, want)
+    firsts = [
+        torch.autograd.grad((loss * upstream).sum(), logits, create_graph=True)[0]
+        for loss in (got, want)
+    ]
+    seconds = [torch.autograd.grad(first.square().sum(), logits)[0] for first in firsts]
+    for ours, whole in firsts, seconds:
+        assert_close(ours[:, own], whole[:, own])
+
+    got = linear_cross_entropy(
+        x, w[own], local_y, linear_bias=b[own], process_group=group, chunk_size=4, **options
+    )
+    want = linear_cross_entropy(x, w, y, linear_bias=b, **options)
+    ours, whole = (torch.autograd.grad((loss * upstream).sum(), (x, w, b)) for loss in (got, want))
+    assert_close(
+        (got, ours[0], ours[1][own], ours[2][own]), (want, whole[0], whole[1][own], whole[2][own])
+    )
+
+
+def check_edges():
+    logits = torch.zeros(6, 13)
+    logits[0, 5], logits[1], logits[2, :8], logits[3, 0], logits[4], logits[5, :8] = (
+        30,
+        3e8,
+        -torch.inf,
+        torch.nan,
+        -torch.inf,
+        -torch.inf,
+    )
+    logits, y = logits.requires_grad_(), torch.tensor([5, 0, 9, 12, 1, 0])
+    got = cross_entropy(logits[:, own], y, reduction="none", process_group=group)
+    want = cross_entropy(logits, y, reduction="none")
+    ours, whole = (torch.autograd.grad(loss.sum(), logits)[0][:, own] for loss in (got, want))
+    assert_close((got, ours), (want, whole), rtol=1e-5, atol=0, equal_nan=True)
+
+
+def check_bad_labels():
+    for y in torch.tensor([13, 0]), torch.tensor([-1 if rank == 1 else 0, 0]):
+        with pytest.raises(IndexError):
+            cross_entropy(randn(2, 13)[:, own], y, process_group=group)
+        with pytest.raises(IndexError):
+            linear_cross_entropy(randn(2, 5), randn(13, 5)[own], y, process_group=group)
+
+
+def check_the_global_mean_under_ddp():
+    model, x, y = (
+        torch.nn.Linear(5, 13).double(),
+        randn(4 * ranks, 5),
+        torch.randint(13, (4 * ranks,)),
+    )
+    y[:3] = -100
+    want = torch.autograd.grad(cross_entropy(model(x), y), model.weight)[0]
+    x, y = x.chunk(ranks)[rank], y.chunk(ranks)[rank]
+    tokens = (y != -100).sum()
+    dist.all_reduce(tokens)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    cross_entropy(parallel(x), y, normalizer=tokens.double() / ranks).backward()
+    assert_close(model.weight.grad, want)
+
+
+def check_dtensor():
+    mesh = init_device_mesh("cpu", (ranks,))
+    logits, y = randn(6, 12), torch.tensor([0, 11, -100, 4, 7, 3])
+    want = cross_entropy(logits, y, label_smoothing=0.1, softcap=5.0)
+    for placements in (Shard(0), Shard(0)), (Shard(1), Replicate()):
+        x, labels = (
+            distribute_tensor(t.detach(), mesh, [p])
+            for t, p in zip((logits, y), placements, strict=True)
+        )
+        got = cross_entropy(x.requires_grad_(), labels, label_smoothing=0.1, softcap=5.0)
+        got.backward()
+        assert_close(
+            (got.full_tensor(), x.grad.full_tensor()),
+            (want, *torch.autograd.grad(want, logits, retain_graph=True)),
+        )
+
+
+torch.manual_seed(0)
+for case in itertools.product([{}, OPTIONS], ["mean", "none"], [False, True]):
+    check_sharded(*case)
+check_edges()
+check_bad_labels()
+check_the_global_mean_under_ddp()
+check_dtensor()
+dist.barrier()
+dist.destroy_process_group()

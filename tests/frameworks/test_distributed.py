@@ -1,0 +1,25 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_on_gloo_ranks(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = [
+        sys.executable,
+        Path(__file__).with_name("rank_checks.py"),
+        tmp_path / "store",
+        str(ranks),
+    ]
+    workers = [
+        subprocess.Popen([*command, str(rank)], stderr=subprocess.PIPE, text=True)
+        for rank in range(ranks)
+    ]
+    errors = [worker.communicate(timeout=240)[1] for worker in workers]
+    assert not any(worker.returncode for worker in workers), "\n".join(e[-2500:] for e in errors)

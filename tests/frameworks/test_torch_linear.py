@@ -1,0 +1,182 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fused_xent.torch import (
+    LinearCrossEntropyLoss,
+    _linear,
+    _products,
+    cross_entropy,
+    linear_cross_entropy,
+)
+
+
+def layer(dtype=torch.float64, shape=(3, 11), features=6, classes=13):
+    torch.manual_seed(0)
+    x, w, b = (
+        torch.randn(s).to(dtype).requires_grad_()
+        for s in [(*shape, features), (classes, features), classes]
+    )
+    return x, w, b, torch.randint(classes, shape)
+
+
+def fused(x, w, b, y, **options):
+    return linear_cross_entropy(x, w, y, linear_bias=b, **options)
+
+
+def unfused(x, w, b, y, chunk_size=None, **options):
+    return cross_entropy(F.linear(x.double(), w.double(), b.double()), y, axis=-1, **options)
+
+
+def with_gradients(function, x, w, b, y, upstream, **options):
+    loss = function(x, w, b, y, **options)
+    return loss, *torch.autograd.grad((loss * upstream).sum(), (x, w, b))
+
+
+@pytest.fixture(params=["as float32", "native"])
+def _half_products(request, monkeypatch):
+    """Both ways to multiply half types, whichever this CPU would get; and several blocks."""
+    monkeypatch.setattr(_products, "_BLOCK", 24)
+    features = dict.fromkeys(["avx512_bf16", "amx_fp16"], request.param == "native")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 7])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("soft", [False, True])
+def test_matches_the_unfused_loss(chunk_size, reduction, soft):
+    x, w, b, y = layer()
+    y[0, :4] = -100
+    y = torch.rand(3, 11, 13) if soft else y
+    upstream = torch.randn(3, 11) if reduction == "none" else 1.5
+    options = {
+        "weight": torch.arange(1.0, 14),
+        "sample_weight": torch.arange(33).view(3, 11) % 5,
+        "label_smoothing": 0.1,
+        "temperature": 2,
+        "softcap": 9,
+        "z_loss": 0.01,
+        "reduction": reduction,
+        "chunk_size": chunk_size,
+    }
+    assert_close(*(with_gradients(f, x, w, b, y, upstream, **options) for f in (fused, unfused)))
+
+
+@pytest.mark.usefixtures("_half_products")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_types(dtype, autocast):
+    x, w, b, y = layer(torch.float32 if autocast else dtype)
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        got = with_gradients(fused, x, w, b, y, 3.0, normalizer=20, chunk_size=8)
+    want = with_gradients(unfused, x, w, b, y, 3.0, normalizer=20)
+    assert [t.dtype for t in got] == [torch.float32, x.dtype, x.dtype, x.dtype]
+    for ours, exact in zip(got, want, strict=True):
+        assert (ours.double() - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
+
+
+@pytest.mark.usefixtures("_half_products")
+def test_chunks_are_summed_in_float32():
+    x = torch.ones(600, 1, dtype=torch.bfloat16)
+    w, b = (torch.zeros(s, dtype=torch.bfloat16, requires_grad=True) for s in [(2, 1), 2])
+    fused(x, w, b, torch.zeros(600, dtype=torch.long), reduction="sum", chunk_size=1).backward()
+    assert w.grad[:, 0].tolist() == b.grad.tolist() == [-300, 300]
+
+
+@pytest.mark.usefixtures("_half_products")
+def test_float16_is_scaled_before_it_is_rounded():
+    x, w = (
+        torch.tensor(v, dtype=torch.float16, requires_grad=True) for v in ([[1.0]], [[20.0], [0.0]])
+    )
+    (fused(x, w, None, torch.tensor([0])) * 65536).backward()
+    assert w.grad[1].item() == pytest.approx(65536 * 2.0611536e-9, rel=1e-3)
+    assert x.grad.item() == pytest.approx(-20 * 65536 * 2.0611536e-9, rel=2e-3)
+
+
+class CountFlops(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.total += args[-2].numel() * args[-1].shape[1]
+        return function(*args, **kwargs or {})
+
+
+def test_only_the_needed_products_are_computed():
+    x, w, b, y = layer(shape=(20,))
+
+    def products(backward=True):
+        with CountFlops() as count, torch.set_grad_enabled(backward):
+            loss = fused(x, w, b, y)
+            if backward:
+                loss.backward()
+        return count.total / (20 * w.numel())
+
+    assert (products(), products(backward=False)) == (3, 1)
+    y[::2] = -100
+    assert products() == 1.5
+    w.requires_grad_(False)
+    assert products() == 1
+
+
+def test_ignored_rows():
+    x, w, b, y = layer(shape=(5,))
+    x.data[0], y[0] = torch.nan, -100
+    assert_close(
+        with_gradients(fused, x, w, b, y, 1),
+        with_gradients(lambda x, w, b, y: fused(x[1:], w, b, y[1:]), x, w, b, y, 1),
+    )
+    loss, *grads = with_gradients(fused, x, w, b, torch.full_like(y, -100), 1)
+    assert loss.isnan()
+    assert not any(grad.any() for grad in grads)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_higher_derivatives_transforms_and_repeated_backward(reduction):
+    x, w, b, y = layer(shape=(3,), features=2, classes=4)
+
+    def f(x, w, b):
+        loss = fused(x, w, b, y, reduction=reduction, softcap=3.0, chunk_size=2)
+        loss *= 2
+        return loss
+
+    assert torch.autograd.gradcheck(f, (x, w, b), check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(f, (x, w, b))
+    assert_close(
+        torch.func.grad(lambda w: f(x, w, b).sum())(w), torch.autograd.grad(f(x, w, b).sum(), w)[0]
+    )
+    q = torch.rand(3, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda q: fused(x, w, b, q), q)
+
+
+def test_chunks_on_a_device_without_a_kernel(monkeypatch):
+    x, w, b, y = layer()
+    x.data[0, 0], y[0, 0] = torch.nan, -100
+    want = with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1)
+    monkeypatch.setattr(_linear, "_on_cpu", lambda tensor: False)
+    assert_close(with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from Dynamo, which normally hides it
+def test_inside_a_compiled_module():
+    module, (x, _, _, y) = (
+        LinearCrossEntropyLoss(6, 13, bias=True, z_loss=0.1),
+        layer(torch.float32),
+    )
+    losses = module(x, y), torch.compile(module, backend="aot_eager")(x, y)
+    assert_close(*((loss, torch.autograd.grad(loss, [x, *module.parameters()])) for loss in losses))
+
+
+def test_bad_arguments():
+    x, w, b, y = layer()
+    with pytest.raises(TypeError, match="linear_weight must have the input's type"):
+        fused(x, w.float(), b, y)
+    with pytest.raises(ValueError, match="linear_weight must have shapes"):
+        fused(x, w.T, b, y)
+    y[2, 5] = 13
+    with pytest.raises(IndexError, match=r"targets\[2, 5\] is 13"):
+        fused(x, w, b, y, chunk_size=4)
