@@ -2,9 +2,9 @@ import functools
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import ENGINES, use_engine
 
 import fused_xent
+from support import ENGINES, use_engine
 
 settings.register_profile(
     "seeded",

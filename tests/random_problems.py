@@ -1,6 +1,7 @@
 """Random calls over options, types, strides and non-finite values, each held to the reference."""
 
 import numpy as np
+
 from support import EXTRAS, FLOAT_TYPES, check
 
 

@@ -5,6 +5,8 @@ import math
 import mpmath
 import numpy as np
 import pytest
+
+import fused_xent
 from support import (
     BFLOAT16,
     FLOAT_TYPES,
@@ -17,8 +19,6 @@ from support import (
     check,
     soft_targets,
 )
-
-import fused_xent
 
 mpmath.mp.dps = 400  # enough to see exp(-700) beside 1
 

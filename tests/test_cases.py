@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_rows_close, assert_values_close, bounds
 
 import fused_xent
+from support import assert_rows_close, assert_values_close, bounds
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from support import EXTRAS, FLOAT_TYPES, WIDTHS, assert_same_bits, batch, check, soft_targets
 
 pytestmark = [pytest.mark.parametrize("width", WIDTHS)]

@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 import pytest
-from support import ENGINES, assert_same_bits, batch, run_python
 
 import fused_xent
+from support import ENGINES, assert_same_bits, batch, run_python
 
 CALL = "fused_xent.fused_softmax_xent([[0.0, 0.0]], [0])"
 

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.lib.stride_tricks import as_strided
-from support import BFLOAT16, FLOAT_TYPES, assert_same_bits, batch, soft_targets
 
 import fused_xent
+from support import BFLOAT16, FLOAT_TYPES, assert_same_bits, batch, soft_targets
 
 LOGITS, LABELS = batch(4, 3)
 LABELS[:] = 1, 0, 1, 0

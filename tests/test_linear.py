@@ -2,9 +2,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import FLOAT_TYPES, soft_targets
 
 from fused_xent import LabelError, fused_linear_xent
+from support import FLOAT_TYPES, soft_targets
 
 
 def layer(dtype="float64", shape=(3, 11), features=6, classes=13):

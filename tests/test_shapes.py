@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+
+import fused_xent
 from support import (
     EXTRAS,
     FLOAT_TYPES,
@@ -12,8 +14,6 @@ from support import (
     check,
     soft_targets,
 )
-
-import fused_xent
 
 GUARD = 7
 

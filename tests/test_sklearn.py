@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 from sklearn.utils.estimator_checks import check_estimator
 
+from fused_xent import set_num_threads
 from fused_xent.sklearn import SoftmaxRegression
 
 TIGHT = {"tol": 1e-9, "max_iter": 5000}
@@ -84,6 +85,17 @@ def test_containers_and_text_labels(hold, dtype):
     assert got.coef_.dtype == probabilities.dtype == dtype
     np.testing.assert_allclose(probabilities, want.predict_proba(X), atol=2e-3)
     assert list(got.predict(hold(X))) == list(names[want.predict(X)])
+
+
+@pytest.mark.parametrize("hold", [np.asarray, scipy.sparse.csr_array])
+def test_threads_share_the_rows(hold):
+    X, y = data("digits")
+    X, y = hold(X.repeat(12, 0)), y.repeat(12)
+    curves = []
+    for threads in 1, 3:
+        set_num_threads(threads)
+        curves.append(SoftmaxRegression(tol=1e-2).fit(X, y, np.arange(len(y)) % 5).loss_curve_)
+    np.testing.assert_allclose(*curves, rtol=1e-9)
 
 
 def test_in_a_pipeline_and_a_search():

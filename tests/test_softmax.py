@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import scipy.special
-from support import FLOAT_TYPES, WIDTHS, assert_rows_close, assert_values_close, batch, bounds
 
 from fused_xent import entropy, log_softmax, logsumexp, softmax
+from support import FLOAT_TYPES, WIDTHS, assert_rows_close, assert_values_close, batch, bounds
 
 
 @pytest.mark.parametrize("width", WIDTHS)

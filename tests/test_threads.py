@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
-from support import EXTRAS, WIDTHS, assert_same_bits, batch, check, run_python, soft_targets
 
 import fused_xent
+from support import EXTRAS, WIDTHS, assert_same_bits, batch, check, run_python, soft_targets
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ bool spin_until(Condition met) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   while (!met()) {
     if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();  // the thread that we wait for may share this core
   }
   return true;
 }

@@ -59,6 +59,7 @@ class LinearLoss:
     """Checked targets for rows of inputs, to be evaluated for any weights.
 
     `x` is a matrix, dense or sparse. `targets` has a label or a row of probabilities for each row.
+    With `rows`, the results are those rows' share.
     """
 
     def __init__(
@@ -71,6 +72,8 @@ class LinearLoss:
         divisor: float,
         chunk_size: int,
         backend: str | None = None,
+        threads: int | None = None,
+        rows: range | None = None,
     ) -> None:
         self._x, self._targets, self._weight, self._sample_weight = (
             x,
@@ -79,18 +82,24 @@ class LinearLoss:
             sample_weight,
         )
         self._reduction, self._divisor, self._backend = options.reduction, divisor, backend
+        self._threads = threads
         scale = options.grad_scale / (divisor or 1)
         self._options = options._replace(reduction=NONE, normalizer=None, grad_scale=scale)
 
-        counted = np.full(len(targets), divisor != 0)
+        rows = range(len(targets)) if rows is None else rows
+        own = slice(rows.start, rows.stop)
+        counted = np.full(len(rows), divisor != 0)
         if targets.ndim == 1 and options.ignore_index is not None:
-            counted &= targets.astype(FLOAT64) != options.ignore_index
+            counted &= targets[own].astype(FLOAT64) != options.ignore_index
         if sample_weight is not None:
-            counted &= sample_weight != 0
-        kept = np.flatnonzero(counted)
+            counted &= sample_weight[own] != 0
+        kept = rows.start + np.flatnonzero(counted)
         self._chunk_size = min(chunk_size, len(kept))
-        chunks = [slice(i, i + chunk_size) for i in range(0, len(kept), chunk_size)]
-        self._chunks: list[Any] = chunks if len(kept) == len(counted) else [kept[c] for c in chunks]
+        chunks = (kept[i : i + chunk_size] for i in range(0, len(kept), chunk_size))
+        # Rows without a gap are a view, not a copy.
+        self._chunks: list[Any] = [
+            slice(c[0], c[-1] + 1) if c[-1] - c[0] < len(c) else c for c in chunks
+        ]
 
     def __call__(
         self, weight: Array, bias: Array | None, grad_x: Array | None = None
@@ -122,6 +131,7 @@ class LinearLoss:
                 out=logits,
                 backend=self._backend,
                 owns_out=True,
+                threads=self._threads,
             ).loss
             if grad_x is not None:
                 grad_x[chunk] = logits @ weight

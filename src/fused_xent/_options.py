@@ -40,7 +40,8 @@ def check_number(name: str, value: Any) -> float:
     if not isinstance(number, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {value!r}")
     lowest, highest, wording = _RANGES[name]
-    if not lowest <= number <= highest:
+    real: Any = number
+    if not lowest <= real <= highest:
         raise ValueError(f"{name} must be {wording}, got {number!r:.40}")
     return float(number)
 

@@ -59,6 +59,7 @@ def solve(
     out: Any = None,
     backend: str | None = None,
     owns_out: bool = False,
+    threads: int | None = None,
 ) -> Result:
     """With `owns_out`, `out` is an array made for this call, and is not checked."""
     engine = get_backend(backend)
@@ -86,7 +87,7 @@ def solve(
     if extras:
         problem, extra_results = _with_extras(problem, extras, x, layout)
     try:
-        loss: Any = engine.evaluate(problem, _threads.count)
+        loss: Any = engine.evaluate(problem, threads or _threads.count)
     except BadRowError as bad:
         raise label_error(targets, bad.args[0], layout, options) from None
 

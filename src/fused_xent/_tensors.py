@@ -28,13 +28,13 @@ def refuse_autograd(name: str, value: Any) -> None:
         )
 
 
-def view_of_torch(tensor: Any) -> Array:
-    """The memory of a CPU tensor, whether or not it requires grad."""
+def view_of_torch(tensor: Any) -> Any:
+    """The memory of a CPU tensor as an array, whether or not it requires grad."""
     torch = sys.modules["torch"]
     if tensor.dtype is torch.bfloat16:
-        bits: Array = tensor.resolve_neg().view(torch.int16).numpy()
-        return np.asarray(bits.view(BFLOAT16))
-    return tensor.numpy(force=True)  # type: ignore[no-any-return]
+        return tensor.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+    # Forcing costs as much again, so it is kept for the cases that need it.
+    return tensor.numpy(force=torch.is_grad_enabled() or tensor.is_neg())
 
 
 def to_numpy(name: str, value: Any) -> Array:
@@ -45,7 +45,7 @@ def to_numpy(name: str, value: Any) -> Array:
                 f"{name} must be on the CPU, got a tensor on {value.device}: "
                 "fused_xent.torch.cross_entropy runs on any device"
             )
-        return view_of_torch(value)
+        return np.asarray(view_of_torch(value))
     if is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer):
         raise TypeError(f"{name} must be data, got a JAX tracer: use fused_xent.jax")
     try:

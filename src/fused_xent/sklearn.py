@@ -1,9 +1,12 @@
 """Softmax regression as a scikit-learn classifier."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Final, Self
 
 import numpy as np
 import scipy.optimize
@@ -13,13 +16,18 @@ from sklearn.utils import compute_class_weight
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.multiclass import _check_partial_fit_first_call, check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from fused_xent._linear import LinearLoss, choose_chunk_size
 from fused_xent._problem import MEAN, Array, Options
 from fused_xent._softmax import log_softmax, softmax
+from fused_xent._threads import get_num_threads
 
 __all__ = ["SoftmaxRegression"]
+
+# Less work than this does not pay for handing it to a thread.
+_LOGITS_PER_THREAD: Final = 1 << 16
 
 
 class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -103,10 +111,16 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if total <= 0:
             raise ValueError(f"the sample and class weights must have a positive sum, got {total}")
         start = self._start(X, classes, self.warm_start)
-        objective = self._objective(X, labels, weights, len(classes), total)
         curve: list[float] = []
+        threads = min(get_num_threads(), X.shape[0] * len(classes) // _LOGITS_PER_THREAD)
 
-        with tqdm(total=self.max_iter, disable=not self.verbose) as progress:
+        with (
+            tqdm(total=self.max_iter, disable=not self.verbose) as progress,
+            _row_threads(threads) as run,
+        ):
+            objective = self._objective(
+                X, labels, weights, len(classes), total, max(threads, 1), run
+            )
 
             def record(intermediate_result: Any) -> None:
                 _record(curve, progress, intermediate_result.fun)
@@ -249,13 +263,37 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.intercept_: Array = np.zeros(len(coef), X.dtype) if intercept is None else intercept
 
     def _objective(
-        self, X: Any, labels: Array, weights: Array | None, classes: int, all_weight: float
+        self,
+        X: Any,
+        labels: Array,
+        weights: Array | None,
+        classes: int,
+        all_weight: float,
+        parts: int = 1,
+        run: Any = map,
     ) -> Callable[[Array], tuple[float, Array]]:
-        """The mean loss over these rows, plus the penalty for data of `all_weight`."""
+        """The mean loss over these rows, plus the penalty for data of `all_weight`.
+
+        The rows are cut into `parts`, over which `run` maps.
+        """
         options = Options(reduction=MEAN, label_smoothing=float(self.label_smoothing))
         divisor = float(len(labels) if weights is None else weights.sum())
         chunk_size = choose_chunk_size(None, len(labels), classes * X.dtype.itemsize)
-        mean_loss = LinearLoss(X, labels, None, weights, options, divisor, chunk_size)
+        bounds = pairwise(len(labels) * part // parts for part in range(parts + 1))
+        shares = [
+            LinearLoss(
+                X,
+                labels,
+                None,
+                weights,
+                options,
+                divisor,
+                chunk_size,
+                threads=1 if parts > 1 else None,
+                rows=range(*rows),
+            )
+            for rows in bounds
+        ]
         strength = 1 / (self.C * all_weight)
 
         def objective(parameters: Array) -> tuple[float, Array]:
@@ -264,13 +302,27 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             fixed = classes - len(coef)
             weight = np.pad(coef.astype(X.dtype), ((fixed, 0), (0, 0)))
             bias = None if intercept is None else np.pad(intercept.astype(X.dtype), (fixed, 0))
-            loss, grad_weight, grad_bias = mean_loss(weight, bias)
-            parts = [(grad_weight[fixed:] + strength * coef).ravel()]
-            if grad_bias is not None:
-                parts.append(grad_bias[fixed:])
-            return float(loss + strength / 2 * np.square(coef).sum()), np.concatenate(parts)
+            losses, grad_weights, grad_biases = zip(
+                *run(lambda share: share(weight, bias), shares), strict=True
+            )
+            flat = [(np.sum(grad_weights, 0)[fixed:] + strength * coef).ravel()]
+            if bias is not None:
+                flat.append(np.sum(grad_biases, 0)[fixed:])
+            return float(sum(losses) + strength / 2 * np.square(coef).sum()), np.concatenate(flat)
 
         return objective
+
+
+@contextlib.contextmanager
+def _row_threads(threads: int) -> Iterator[Any]:
+    """Yields a `map`. Threads that each take their rows through all steps keep them in cache,
+    where the BLAS's threads and the kernel's would take turns and spin in each other's way.
+    """
+    if threads <= 1:
+        yield map
+        return
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
+        yield pool.map
 
 
 def _check_class_count(classes: Array) -> None:

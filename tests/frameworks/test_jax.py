@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from support import FLOAT_TYPES, assert_same_bits, batch, soft_targets
 
 import fused_xent
+from support import FLOAT_TYPES, assert_same_bits, batch, soft_targets
 
 jax = pytest.importorskip("jax")
 optax = pytest.importorskip("optax")

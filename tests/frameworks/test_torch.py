@@ -1,19 +1,21 @@
 import functools
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from random_problems import check_random_problem
-from support import assert_same_bits, batch
 
 import fused_xent
+from random_problems import check_random_problem
+from support import assert_same_bits, batch
 
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
 from torch.autograd import forward_ad, functional
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from fused_xent._tensors import like, view_of_torch
@@ -180,9 +182,12 @@ def test_logits_changed_before_backward_are_noticed():
 
 
 def test_no_gradient_work_under_no_grad():
-    with torch.profiler.profile(acc_events=True) as profile, torch.inference_mode():
-        assert not cross_entropy(*problem()).requires_grad
-    assert {e.name for e in profile.events() if "fused_xent" in e.name} == {"fused_xent::loss"}
+    x, y = problem()
+    with torch.no_grad():
+        assert not cross_entropy(x, y).requires_grad
+        graph = make_fx(lambda x, y: cross_entropy(x, y))(x, y)
+    assert re.findall(r"fused_xent\.(\w+)", graph.code) == ["loss"]
+    assert_close(graph(2 * x, y), F.cross_entropy(2 * x, y))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

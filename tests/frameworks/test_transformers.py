@@ -6,9 +6,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
-from support import assert_rows_close, assert_values_close
 
 import fused_xent
+from support import assert_rows_close, assert_values_close
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -1,5 +1,6 @@
 """A linear layer and the loss in one, a chunk of rows at a time."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -156,7 +157,8 @@ class _LinearLoss(torch.autograd.Function):
         job, wanted = ctx.job, ctx.needs_input_grad[:3]
         grads, ctx.grads = ctx.grads, None
         if torch.is_grad_enabled() or _ops.is_transformed(upstream):
-            return *_differentiable_gradients(job, (x, weight, bias), wanted, upstream), None, None
+            formula = functools.partial(_unfused, job)
+            return *_ops.gradients_of(formula, (x, weight, bias), wanted, upstream), None, None
         if grads is None:
             with torch.autocast(x.device.type, enabled=False):
                 _, grads = _sweep(job, x, weight, bias, wanted, upstream)
@@ -180,18 +182,6 @@ def _unfused(job: _Job, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     logits = F.linear(*operands, None if bias is None else bias.to(job.dtype))
     losses = _formulas.row_losses(logits, job.targets, job.options, job.shard, job.divisor == 0)
     return _formulas.reduce(losses, job.options, job.divisor)
-
-
-def _differentiable_gradients(
-    job: _Job, inputs: tuple[Any, ...], wanted: tuple[bool, ...], upstream: Tensor
-) -> list[Tensor | None]:
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        aliases: list[Any] = [t if t is None else t.view_as(t) for t in inputs]
-        loss = _unfused(job, *aliases)
-    sources = [t for t, want in zip(aliases, wanted, strict=True) if want]
-    found = iter(torch.autograd.grad(loss, sources, upstream, create_graph=create_graph))
-    return [next(found) if want else None for want in wanted]
 
 
 def _product_type(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
@@ -292,9 +282,7 @@ def _run(
             "input", x.shape, linear_weight.shape, None if bias is None else bias.shape
         )
         if not transformed:
-            check_targets(
-                Axes("linear_weight", shape, -1), target, weight, sample_weight, options, classes
-            )
+            check_targets(shape, -1, target, weight, sample_weight, options, classes)
             if normalizer is not None and _ops.has_kernel(normalizer):
                 check_number("normalizer", normalizer.item())
 

@@ -1,5 +1,7 @@
 """The functions that take logits."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, Final
 
 import torch
@@ -60,7 +62,8 @@ def read_options(
 
 
 def check_targets(
-    axes: Axes,
+    shape: Sequence[int],
+    axis: int,
     target: Tensor,
     weight: Tensor | None,
     sample_weight: Tensor | None,
@@ -68,6 +71,7 @@ def check_targets(
     classes: int,
 ) -> None:
     """Check the shapes, and on the CPU the labels. `classes` counts those of all shards."""
+    axes = Axes("input", tuple(shape), axis)
     if _formulas.check_shapes(axes, target, weight, sample_weight, classes) and _ops.has_kernel(
         target
     ):
@@ -108,25 +112,14 @@ def cross_entropy(
     tensors = input, target, weight, sample_weight, divisor
 
     if process_group is not None:
-
-        def check(classes: int) -> None:
-            axes = Axes("input", tuple(input.shape), class_axis)
-            check_targets(axes, target, weight, sample_weight, options, classes)
-
+        check = functools.partial(
+            check_targets, input.shape, class_axis, target, weight, sample_weight, options
+        )
         shard = find_shard(process_group, input.shape[class_axis], input.device, check)
         return _formulas.loss(*tensors, class_axis, options, shard)
-    if _runs_on_kernel(tensors):
-        return _ops.loss(tensors, class_axis, options)[0]
+    if _ops.has_kernel(*tensors):
+        return _ops.loss(tensors, class_axis, options)  # type: ignore[no-any-return]
     return _formulas.loss(*tensors, class_axis, options)
-
-
-def _runs_on_kernel(tensors: tuple[Tensor | None, ...]) -> bool:
-    """The kernel differentiates with respect to the logits alone."""
-    return (
-        _ops.has_kernel(*tensors)
-        and not _ops.needs_grad(*tensors[1:])
-        and not _ops.is_transformed(*tensors)
-    )
 
 
 def token_log_probs(
@@ -143,8 +136,8 @@ def token_log_probs(
         )
     options, _ = read_options(None, 0.0, "none", None, temperature, None, 0.0)
     tensors = logits, index, None, None, None
-    if _runs_on_kernel(tensors):
-        loss, entropy = _ops.loss(tensors, -1, options, return_entropy)
-        return (-loss, entropy) if return_entropy else -loss
+    if _ops.has_kernel(*tensors):
+        found = _ops.loss(tensors, -1, options, return_entropy)
+        return (-found[0], found[1]) if return_entropy else -found
     loss = _formulas.loss(*tensors, -1, options)
     return (-loss, _formulas.entropy(logits, options.temperature)) if return_entropy else -loss

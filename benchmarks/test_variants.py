@@ -1,0 +1,75 @@
+"""Our own call under other outputs, options, layouts and sizes."""
+
+import numpy as np
+import pytest
+
+import fused_xent
+from contenders import copy_step, ours
+from workloads import checker, label, workload
+
+WIDE = [(2048, 32000), (1024, 50257), (512, 128256)]
+OPTIONS = {
+    "plain": {},
+    "label_smoothing": {"label_smoothing": 0.1},
+    "weight": {"weight": np.linspace(0.5, 2, 50257)},
+    "z_loss": {"z_loss": 1e-4},
+    "temperature": {"temperature": 0.7},
+    "softcap": {"softcap": 30.0},
+    "half of the rows ignored": {},
+}
+
+
+@pytest.mark.parametrize("name", ["copy", "out=", "loss alone"])
+@pytest.mark.parametrize("spread", [3, 30])
+@pytest.mark.parametrize("shape", WIDE, ids=str)
+def test_against_a_copy(measure, shape, spread, name):
+    logits, labels = workload(shape, spread=spread)
+    out = np.empty_like(logits)
+    call = {
+        "copy": copy_step(logits, out),
+        "out=": ours(logits, labels, out=out),
+        "loss alone": lambda: (fused_xent.cross_entropy(logits, labels), None),
+    }[name]
+    check = (
+        checker(logits, labels)
+        if name != "copy"
+        else lambda copy: np.testing.assert_array_equal(copy, logits)
+    )
+    measure("copy", f"{label(shape)}, deviation {spread}", name, call, check, memory=True)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_option(measure, name):
+    logits, labels = workload((1024, 50257))
+    if "ignored" in name:
+        labels = np.where(np.arange(1024) % 2, -100, labels)
+    options = OPTIONS[name]
+    measure(
+        "options", name, "time", ours(logits, labels, **options), checker(logits, labels, **options)
+    )
+
+
+@pytest.mark.parametrize("name", ["row-major", "as given"])
+@pytest.mark.parametrize(
+    ("title", "shape", "axis"),
+    [
+        ("Fortran order", (1048576, 7), -1),
+        ("images", (8, 21, 256, 256), 1),
+        ("x[:, :-1]", (8, 129, 50257), -1),
+        ("Fortran order", (1024, 50257), -1),
+    ],
+)
+def test_layout(measure, title, shape, axis, name):
+    logits, labels = workload(shape, axis=axis, order="F" if "Fortran" in title else "C")
+    if title == "x[:, :-1]":
+        logits, labels = logits[:, :-1], labels[:, :-1]
+    if name == "row-major":
+        logits, axis = np.ascontiguousarray(np.moveaxis(logits, axis, -1)), -1
+    call, check = ours(logits, labels, axis=axis), checker(logits, labels, axis=axis)
+    measure("layouts", f"{title}, {label(shape)}", name, call, check, memory=True)
+
+
+@pytest.mark.parametrize("shape", [(512, 32000), (5120, 32000), (512, 320000)], ids=str)
+def test_growth(measure, shape):
+    problem = workload(shape)
+    measure("growth", label(shape), "time", ours(*problem), checker(*problem), memory=True)
