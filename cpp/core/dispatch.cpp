@@ -32,7 +32,36 @@ const Kernels& active() {
   return *selected;
 }
 
+void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+// For callers from C++. Python has checked all of this, and more, in its own words.
+void check(const Problem& problem) {
+  const auto is_scale = [](double x) { return x >= 1e-300 && x <= 1e300; };
+  const int targets = !!problem.labels.data + !!problem.probabilities.data;
+  require(problem.rows >= 0 && problem.classes > 0, "rows must be >= 0, and classes > 0");
+  require(problem.label_smoothing >= 0 && problem.label_smoothing <= 1,
+          "label_smoothing must be from 0 to 1");
+  require(is_scale(problem.temperature), "temperature must be from 1e-300 to 1e300");
+  require(problem.softcap == 0 || is_scale(problem.softcap),
+          "softcap must be 0, or from 1e-300 to 1e300");
+  require(problem.z_loss >= 0, "z_loss must be >= 0");
+  if (problem.rows == 0) return;
+  require(problem.logits.data, "logits must be given");
+  if (problem.output == Output::gradient) {
+    require(targets == 1, "either labels or probabilities must be given");
+    require(!problem.hessian.data || (problem.out.data && !problem.softcap),
+            "hessian needs out, and no softcap");
+  } else {
+    require(!targets && !problem.hessian.data && problem.temperature == 1 && !problem.softcap &&
+                !problem.label_smoothing,
+            "softmax and log_softmax take no targets, hessian or options");
+  }
+}
+
 double checked_scan(const Kernels& kernels, const Problem& problem) {
+  check(problem);
   const LabelScan scan = kernels.scan(problem);
   if (scan.bad_row >= 0) throw BadLabel(scan.bad_row);
   return scan.denominator;

@@ -1,5 +1,5 @@
 // Random problems on every instruction set, against the formulas in plain doubles. It needs no
-// Python, so it runs under emulators and sanitizers. Usage: core_check [problems]
+// Python, so it runs under emulators and sanitizers. Usage: core_check [problems [instruction set]]
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -30,7 +30,8 @@ RowTruth solve_row(const Problem& problem, const std::vector<double>& x,
     z[c] = cap && std::isfinite(x[c]) ? cap * std::tanh(x[c] / cap) : x[c];
     a[c] = (problem.class_weight ? problem.class_weight[c] : 1) * ((1 - eps) * q[c] + eps / n);
   }
-  truth.prediction = std::max_element(x.begin(), x.end()) - x.begin();
+  const auto is_less = [](double a, double b) { return a < b || std::isnan(b); };
+  truth.prediction = std::max_element(x.begin(), x.end(), is_less) - x.begin();
   const double top = z[truth.prediction];
   long double rest = 0, mass = 0, loss = 0, entropy = 0;
   for (long c = 0; c < n; ++c) {
@@ -105,8 +106,10 @@ class Trial {
       labels[r] = problem.labels.data && !pick(0, 9) ? -100 : pick(0, classes - 1);
       if (problem.row_weight.data) row_weight[r] = pick(0, 4) / 2.0;
       std::vector<double> x(classes), target(classes);
+      const long spoiled = pick(0, 30) ? -1 : pick(0, classes - 1);
       for (long c = 0; c < classes; ++c) {
         logits.set(r, c, c && !pick(0, 200) ? -INFINITY : spread * pick(-1000, 1000) / 999);
+        if (c == spoiled) logits.set(r, c, chance() ? INFINITY : NAN);
         if (soft) q.set(r, c, pick(0, 100) / 50.0 / classes);
         x[c] = logits.get(r, c), target[c] = soft ? q.get(r, c) : c == labels[r];
       }
@@ -159,8 +162,8 @@ class Trial {
   // `floor` is the size of the terms that may have cancelled.
   void expect(const char* what, double got, double want, double floor, double rounding = 0) {
     const double allowed = (wide_ ? 1e-13 : 1e-5) * std::fmax(std::fabs(want), floor) + rounding;
-    if (got == want || (std::isfinite(want) && std::fabs(got - want) <= allowed) || !passed_)
-      return;
+    const bool same = got == want || (std::isnan(got) && std::isnan(want));
+    if (same || (std::isfinite(want) && std::fabs(got - want) <= allowed) || !passed_) return;
     std::printf("seed %u: %s is %.17g, should be %.17g\n", seed_, what, got, want);
     passed_ = false;
   }
@@ -176,6 +179,7 @@ int main(int argc, char** argv) {
   const unsigned problems = argc > 1 ? std::atoi(argv[1]) : 416;
   std::atomic<unsigned> passed{0}, failed{0};
   for (const std::string& name : instruction_sets()) {
+    if (argc > 2 && name != argv[2]) continue;
     std::printf("%s\n", name.c_str());
     use_instruction_set(name);
     // Two callers at once, so that they also compete for the pool.
@@ -188,5 +192,5 @@ int main(int argc, char** argv) {
     other.join();
   }
   std::printf("core: %u passed, %u failed\n", passed.load(), failed.load());
-  return failed != 0;
+  return failed != 0 || passed == 0;
 }

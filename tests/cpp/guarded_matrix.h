@@ -51,6 +51,7 @@ class GuardedMatrix {
     for (int bit = 0x4000; size_ == 2 && bit; bit /= 2) {
       if (decode(half | bit) <= std::fabs(x)) half |= bit;
     }
+    if (std::isnan(x)) half = 0x7fff;
     if (x < 0) half |= 0x8000;
     const float single = static_cast<float>(x);
     const void* sources[] = {&half, &single, &x};

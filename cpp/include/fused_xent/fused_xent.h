@@ -82,8 +82,8 @@ struct BadLabel : std::out_of_range {
 };
 
 // Fills the outputs and returns the mean or the sum of the losses (0 for Reduction::none), rounded
-// to the type of `row_loss`. Throws before it writes anything: BadLabel or std::bad_alloc.
-// Safe to call from many threads at once and in a forked child.
+// to the type of `row_loss`. Throws before it writes anything: BadLabel, std::invalid_argument or
+// std::bad_alloc. Safe to call from many threads at once and in a forked child.
 double evaluate(const Problem& problem);
 
 // The denominator of the mean, whatever `normalizer` says. Reads no logits. Throws BadLabel.

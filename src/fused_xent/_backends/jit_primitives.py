@@ -136,7 +136,7 @@ def largest(values: Pointer, n: int) -> Any:
 
 
 # Taylor series of exp and of 2^x, highest power first.
-_EXP: Final = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
+_EXP: Final = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 _EXP2: Final = tuple(math.log(2) ** k / math.factorial(k) for k in range(7, -1, -1))
 _LOG2_E: Final = 1 / math.log(2)
 # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
@@ -145,9 +145,10 @@ _ROUND: Final = 1.5 * 2.0**52 + 1023
 
 @compiled(fastmath={"contract"})
 def _scaled_series(x: float, coefficients: Any, rounded: float) -> Any:
-    series = coefficients[0]
-    for k in range(1, len(coefficients)):
-        series = series * x + coefficients[k]
+    """In pairs of terms, which halves the chain of dependent steps."""
+    series = coefficients[0] * x + coefficients[1]
+    for k in range(2, len(coefficients), 2):
+        series = series * (x * x) + (coefficients[k] * x + coefficients[k + 1])
     return series * _double_of_bits(_bits_of_double(rounded) << 52)
 
 
