@@ -1,6 +1,7 @@
 // A problem's options as the constants that the kernels use, in the arithmetic type T.
 #pragma once
 
+#include "core/precision.h"
 #include "kernels/math.h"
 #include "kernels/storage.h"
 
@@ -47,15 +48,9 @@ struct Plan {
 
 // Whether float arithmetic has the range for these options. It never depends on a row's values.
 inline bool float_suffices(const Problem& problem) {
-  const auto extreme = [](double x) {
-    const double size = __builtin_fabs(x);
-    return (size > 0x1p30) | ((size < 0x1p-30) & (size != 0));
-  };
-  int found = extreme(problem.temperature) | extreme(problem.softcap) | extreme(problem.z_loss) |
-              extreme(problem.label_smoothing) | extreme(problem.grad_scale) |
-              extreme(problem.normalizer);
+  int found = has_extreme_options(problem);
   if (problem.class_weight) {
-    for (Index c = 0; c < problem.classes; ++c) found |= extreme(problem.class_weight[c]);
+    for (Index c = 0; c < problem.classes; ++c) found |= is_extreme(problem.class_weight[c]);
   }
   return !found && problem.logits.type != Type::float64 && problem.classes <= INT32_MAX;
 }

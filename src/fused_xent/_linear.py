@@ -45,13 +45,15 @@ def check_linear_shapes(
     return (*x[:-1], weight[0])
 
 
-def choose_chunk_size(given: int | None, rows: int, row_bytes: int) -> int:
+def choose_chunk_size(given: int | None, rows: int, row_bytes: int, factor: int = 1) -> int:
     if given is not None:
         size = check_integer("chunk_size", given)
         if size < 1:
             raise ValueError(f"chunk_size must be at least 1, got {size}")
         return size
-    most = max(1, min(max(_CACHED_BYTES // row_bytes, _EFFICIENT_ROWS), _MOST_BYTES // row_bytes))
+    most = factor * max(
+        1, min(max(_CACHED_BYTES // row_bytes, _EFFICIENT_ROWS), _MOST_BYTES // row_bytes)
+    )
     return math.ceil(rows / math.ceil(rows / most)) if rows else 1
 
 

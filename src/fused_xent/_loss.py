@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fused_xent._options import Reduction, check_extras, check_options
-from fused_xent._solve import Result, solve
+from fused_xent._problem import Result
+from fused_xent._solve import solve
 
 
 def fused_softmax_xent(
@@ -44,7 +45,7 @@ def fused_softmax_xent(
         grad_scale: Multiplies the gradient alone, before it is rounded.
         extras: Any of "logsumexp", "entropy", "prediction" and "hessian".
         out: Where the gradient goes. `out=logits` works in place.
-        backend: "cpp", "numba" or "numpy". None takes the fastest present.
+        backend: "cpp", "numba", "numpy" or "cuda". None takes the fastest present.
     """
     options = check_options(
         ignore_index,

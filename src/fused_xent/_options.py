@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Final, Literal, TypeAlias
 
 from fused_xent._problem import MEAN, NONE, SUM, Options
+from fused_xent._tensors import on_gpu
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -44,6 +45,13 @@ def check_number(name: str, value: Any) -> float:
     if not lowest <= real <= highest:
         raise ValueError(f"{name} must be {wording}, got {number!r:.40}")
     return float(number)
+
+
+def check_scale(name: str, value: Any) -> Any:
+    """A number on a GPU stays there unread, since reading it would stall the device."""
+    if type(value) not in (int, float) and on_gpu(value) and value.ndim == 0:
+        return value
+    return check_number(name, value)
 
 
 def check_integer(name: str, value: Any) -> int:
@@ -88,7 +96,7 @@ def check_options_anew(
     if code is None:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     if normalizer is not None:
-        normalizer = check_number("normalizer", normalizer)
+        normalizer = check_scale("normalizer", normalizer)
         if code != MEAN:
             raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
     return Options(
@@ -99,7 +107,7 @@ def check_options_anew(
         check_number("temperature", temperature),
         None if softcap is None else check_number("softcap", softcap),
         check_number("z_loss", z_loss),
-        check_number("grad_scale", grad_scale),
+        check_scale("grad_scale", grad_scale),
     )
 
 

@@ -63,6 +63,23 @@ class Problem(NamedTuple):
     prediction: Array | None = None  # column of int64
 
 
+class Result(tuple[Any, Any]):
+    """Unpacks to `(loss, grad)`. Each requested extra is an attribute."""
+
+    logsumexp: Any
+    entropy: Any
+    prediction: Any
+    hessian: Any
+
+    @property
+    def loss(self) -> Any:
+        return self[0]
+
+    @property
+    def grad(self) -> Any:
+        return self[1]
+
+
 class BadRowError(Exception):
     """A backend's report of the first row whose label is no class. Its argument is the row."""
 

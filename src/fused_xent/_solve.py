@@ -18,7 +18,9 @@ from fused_xent._problem import (
     BadRowError,
     Options,
     Problem,
+    Result,
 )
+from fused_xent._solve_gpu import solve_on_gpu
 from fused_xent._targets import (
     as_labels,
     as_probabilities,
@@ -26,25 +28,9 @@ from fused_xent._targets import (
     as_weight,
     holds_labels,
     label_error,
+    match_ignore_index,
 )
-from fused_xent._tensors import like, mark_written
-
-
-class Result(tuple[Any, Any]):
-    """Unpacks to `(loss, grad)`. Each requested extra is an attribute."""
-
-    logsumexp: Any
-    entropy: Any
-    prediction: Any
-    hessian: Any
-
-    @property
-    def loss(self) -> Any:
-        return self[0]
-
-    @property
-    def grad(self) -> Any:
-        return self[1]
+from fused_xent._tensors import like, mark_written, on_gpu
 
 
 def solve(
@@ -62,6 +48,20 @@ def solve(
     threads: int | None = None,
 ) -> Result:
     """With `owns_out`, `out` is an array made for this call, and is not checked."""
+    if type(logits) is not np.ndarray and on_gpu(logits):
+        return solve_on_gpu(
+            logits,
+            targets,
+            weight,
+            sample_weight,
+            axis,
+            options,
+            with_gradient,
+            extras,
+            out,
+            backend,
+            owns_out,
+        )
     engine = get_backend(backend)
     x = as_logits("logits", logits)
     layout = Layout("logits", x, axis)
@@ -140,7 +140,7 @@ def _describe(
     y = as_real_array("targets", targets)
     labels = probabilities = None
     if holds_labels(y.shape, y.dtype.kind in "iub", layout):
-        labels, options = as_labels(y, layout, options)
+        labels, options = as_labels(y, layout), match_ignore_index(y.dtype, options)
     else:
         probabilities = as_probabilities(y, layout)
     return Problem(

@@ -37,28 +37,34 @@ def holds_labels(shape: tuple[int, ...], is_integer: bool, layout: Axes) -> bool
     )
 
 
-def as_labels(targets: Array, layout: Layout, options: Options) -> tuple[Array, Options]:
-    """The labels in a type that backends read, and `ignore_index` as it compares with them."""
-    labels = layout.column(targets)
-    dtype = labels.dtype
+def label_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which backends read labels of this one."""
+    if dtype in _LABEL_TYPES:
+        return dtype
+    return FLOAT64 if dtype.kind not in "iub" else INT32 if dtype.itemsize < 4 else INT64
+
+
+def probability_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype in LOSS_TYPES else FLOAT32 if dtype.itemsize < 4 else FLOAT64
+
+
+def match_ignore_index(dtype: np.dtype[Any], options: Options) -> Options:
+    """The options with `ignore_index` as it compares with such labels, once they are converted."""
     ignored = options.ignore_index
-    if ignored is not None and (dtype.kind == "u" or not -(2**63) <= ignored < 2**63):
-        # The upper half of uint64 wraps to negative labels, so its `ignore_index` wraps too.
-        reachable = dtype.kind == "u" and 0 <= ignored < 2**64
-        wrapped = (ignored + 2**63) % 2**64 - 2**63
-        options = options._replace(ignore_index=wrapped if reachable else None)
-    if dtype not in _LABEL_TYPES:
-        is_integer = dtype.kind in "iub"
-        labels = labels.astype(
-            FLOAT64 if not is_integer else INT32 if dtype.itemsize < 4 else INT64
-        )
-    return labels, options
+    if ignored is None or (dtype.kind != "u" and -(2**63) <= ignored < 2**63):
+        return options
+    # The upper half of uint64 wraps to negative labels, so its `ignore_index` wraps too.
+    reachable = dtype.kind == "u" and 0 <= ignored < 2**64
+    return options._replace(ignore_index=(ignored + 2**63) % 2**64 - 2**63 if reachable else None)
+
+
+def as_labels(targets: Array, layout: Layout) -> Array:
+    labels = layout.column(targets)
+    return labels if labels.dtype in _LABEL_TYPES else labels.astype(label_type(labels.dtype))
 
 
 def as_probabilities(targets: Array, layout: Layout) -> Array:
-    if targets.dtype not in LOSS_TYPES:
-        targets = targets.astype(FLOAT32 if targets.itemsize < 4 else FLOAT64)
-    return layout.matrix(targets)
+    return layout.matrix(targets.astype(probability_type(targets.dtype), copy=False))
 
 
 def check_weight_shape(shape: tuple[int, ...], classes: int) -> None:

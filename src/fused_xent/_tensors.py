@@ -20,6 +20,14 @@ def is_jax(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.Array)
 
 
+def on_gpu(value: Any) -> bool:
+    """Whether this is a CUDA tensor of torch, or a CuPy array."""
+    cupy = sys.modules.get("cupy")
+    return (
+        value.is_cuda if is_torch(value) else cupy is not None and isinstance(value, cupy.ndarray)
+    )
+
+
 def refuse_autograd(name: str, value: Any) -> None:
     if getattr(value, "requires_grad", False):
         raise ValueError(
@@ -38,13 +46,10 @@ def view_of_torch(tensor: Any) -> Any:
 
 
 def to_numpy(name: str, value: Any) -> Array:
+    if not value.is_cpu if is_torch(value) else on_gpu(value):
+        raise TypeError(f"{name} must be on the CPU for this call, got an array on {value.device}")
     if is_torch(value):
         refuse_autograd(name, value)
-        if not value.is_cpu:
-            raise TypeError(
-                f"{name} must be on the CPU, got a tensor on {value.device}: "
-                "fused_xent.torch.cross_entropy runs on any device"
-            )
         return np.asarray(view_of_torch(value))
     if is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer):
         raise TypeError(f"{name} must be data, got a JAX tracer: use fused_xent.jax")

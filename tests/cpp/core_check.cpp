@@ -33,7 +33,7 @@ RowTruth solve_row(const Problem& problem, const std::vector<double>& x,
   const auto is_less = [](double a, double b) { return a < b || std::isnan(b); };
   truth.prediction = std::max_element(x.begin(), x.end(), is_less) - x.begin();
   const double top = z[truth.prediction];
-  long double rest = 0, mass = 0, loss = 0, entropy = 0;
+  long double rest = top - top, mass = 0, loss = 0, entropy = 0;
   for (long c = 0; c < n; ++c) {
     rest += c == truth.prediction ? 0 : std::exp((z[c] - top) / temperature);
     mass += a[c];

@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from fused_xent._tensors import like, view_of_torch
-from fused_xent.torch import CrossEntropyLoss, _ops, cross_entropy, token_log_probs
+from fused_xent.torch import CrossEntropyLoss, cross_entropy, token_log_probs
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -43,7 +43,7 @@ def test_pytorchs_own_samples():
 @pytest.mark.parametrize("on_kernel", [True, False])
 def test_random_problems_keep_the_contract(on_kernel, monkeypatch):
     if not on_kernel:
-        monkeypatch.setattr(_ops, "has_kernel", lambda *tensors: False)
+        monkeypatch.setattr(_tracing, "has_kernel", lambda *tensors: False)
 
     def xent(logits, targets, out, extras, grad_scale=1.0, **options):
         def tensor(value):

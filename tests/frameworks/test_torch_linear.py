@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_xent.torch import (
     LinearCrossEntropyLoss,
-    _linear,
     _products,
     cross_entropy,
     linear_cross_entropy,
@@ -157,7 +156,8 @@ def test_chunks_on_a_device_without_a_kernel(monkeypatch):
     x, w, b, y = layer()
     x.data[0, 0], y[0, 0] = torch.nan, -100
     want = with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1)
-    monkeypatch.setattr(_linear, "_on_cpu", lambda tensor: False)
+    for name in "on_host", "has_device_kernel":
+        monkeypatch.setattr(_tracing, name, lambda tensor: False)
     assert_close(with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
 
 

@@ -1,5 +1,6 @@
 """Finds and loads the backends."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -13,6 +14,11 @@ _MODULES: Final = {
     "numba": "fused_xent._backends.jit",
     "numpy": "fused_xent._backends.reference",
 }
+_CUDA_MODULE: Final = "fused_xent._xent_cuda"
+NO_CUDA: Final = (
+    "fused-xent was built without its CUDA backend. To build it, run in a clone: "
+    "pip install . -Ccmake.define.FUSED_XENT_CUDA=ON"
+)
 
 _loaded: dict[str | None, Backend] = {}
 _why_no_cpp = ""
@@ -35,9 +41,23 @@ else:
 
 
 def present() -> list[str]:
-    """The backends of this installation, fastest first."""
+    """The backends for the CPU, fastest first."""
     absent = {"cpp": bool(_why_no_cpp), "numba": importlib.util.find_spec("numba") is None}
     return [name for name in _MODULES if not absent.get(name)]
+
+
+@functools.cache
+def has_cuda() -> bool:
+    return importlib.util.find_spec(_CUDA_MODULE) is not None
+
+
+def get_cuda(name: str | None) -> Any:
+    """The module for logits on a GPU, whichever backend was asked for."""
+    if name not in (None, "cuda"):
+        raise ValueError(f"backend must be None or 'cuda' for logits on a GPU, got {name!r}")
+    if not has_cuda():
+        raise ValueError(f"logits are on a GPU, but {NO_CUDA}")
+    return importlib.import_module(_CUDA_MODULE)
 
 
 def instruction_set() -> str:
@@ -61,5 +81,7 @@ def _load(name: Any) -> Backend:
             warnings.warn(message, RuntimeWarning, stacklevel=5)
     if not isinstance(name, str) or name not in present():
         reason = f" ({_why_no_cpp})" if name == "cpp" else ""
-        raise ValueError(f"backend must be None or one of {present()}, got {name!r}{reason}")
+        raise ValueError(
+            f"backend must be None or one of {present()} on the CPU, got {name!r}{reason}"
+        )
     return cast(Backend, importlib.import_module(_MODULES[name]))

@@ -14,6 +14,7 @@ from torch import Tensor
 from fused_xent._layout import Axes
 from fused_xent._problem import MEAN, NONE, Options
 from fused_xent._targets import check_sample_weight_shape, check_weight_shape, holds_labels
+from fused_xent.torch import _tracing
 from fused_xent.torch._shards import Shard
 
 
@@ -23,8 +24,9 @@ class Targets(NamedTuple):
     labels: Tensor | None  # 0 where the row is ignored or the label is bad
     probabilities: Tensor | None
     weight: Tensor | None
-    label_weight: Tensor  # NaN for a bad label, which a device cannot raise for
+    label_weight: Tensor
     row_weight: Tensor  # 0 where the row is ignored
+    poison: Tensor  # NaN for a bad label, for which a device cannot raise; else 1
 
     def rows(self, index: Tensor | slice) -> "Targets":
         return self._map(lambda t: t[index])
@@ -40,7 +42,12 @@ class Targets(NamedTuple):
             t if t is None else change(t) for t in (self.labels, self.probabilities)
         )
         return Targets(
-            labels, probabilities, self.weight, change(self.label_weight), change(self.row_weight)
+            labels,
+            probabilities,
+            self.weight,
+            change(self.label_weight),
+            change(self.row_weight),
+            change(self.poison),
         )
 
     def denominator(self, options: Options, normalizer: Tensor | None) -> Tensor:
@@ -94,18 +101,20 @@ def read_targets(
             if weight is None
             else weight[labels.unsqueeze(0)][0]
         )
-        label_weight = torch.where(valid | ignored, label_weight, math.nan)
-        if target.is_cpu and type(target) is Tensor:
+        poison = torch.where(valid | ignored, torch.ones_like(label_weight), math.nan)
+        if _tracing.on_host(target):
             # Raises IndexError without branching on a value, which vmap would not allow.
             torch.zeros(1).index_select(0, (~(valid | ignored)).long().flatten())
     else:
         probabilities = target.movedim(axes.axis, -1)
-        label_weight = torch.ones_like(probabilities[..., 0], dtype=dtype)
+        label_weight = poison = torch.ones_like(probabilities[..., 0], dtype=dtype)
         ignored = label_weight == 0
     row_weight = torch.ones_like(label_weight)
     if sample_weight is not None:
         row_weight = sample_weight.reshape(axes.batch_shape).to(dtype)
-    return Targets(labels, probabilities, weight, label_weight, torch.where(ignored, 0, row_weight))
+    return Targets(
+        labels, probabilities, weight, label_weight, torch.where(ignored, 0, row_weight), poison
+    )
 
 
 def _softcap(x: Tensor, cap: float) -> Tensor:
@@ -182,7 +191,8 @@ def row_losses(
     z = torch.where((counted | sound).unsqueeze(-1), logits, 0).to(loss_type(logits))
     if options.softcap is not None:
         z = _softcap(z, options.softcap)
-    label_weight = torch.where(counted | targets.label_weight.isfinite(), targets.label_weight, 0)
+    label_weight = targets.label_weight * targets.poison
+    label_weight = torch.where(counted | label_weight.isfinite(), label_weight, 0)
     measures = _measure(z, targets._replace(label_weight=label_weight), options, shard)
     if shard.group is not None:
         measures = _merge(shard.gather(torch.stack(measures)), options.temperature)

@@ -15,11 +15,14 @@ from fused_xent._options import check_number
 from fused_xent._problem import NONE, Options
 from fused_xent._solve import solve
 from fused_xent._tensors import prefer_huge_pages, view_of_torch
-from fused_xent.torch import _formulas, _ops
+from fused_xent.torch import _formulas, _ops, _tracing
 from fused_xent.torch._formulas import Targets
 from fused_xent.torch._loss import check_targets, check_tensors, cross_entropy, read_options
 from fused_xent.torch._products import Products, add_bias_gradient, add_weight_gradient, chunk_type
 from fused_xent.torch._shards import Shard, find_shard
+
+# An accelerator needs this many times as many rows to keep its matrix units busy.
+_DEVICE_CHUNKS = 10
 
 
 class _Job(NamedTuple):
@@ -33,11 +36,6 @@ class _Job(NamedTuple):
     dtype: torch.dtype  # of the operands
 
 
-def _on_cpu(tensor: Tensor) -> bool:
-    """There the kernel runs, and a look at the values stalls no device."""
-    return tensor.is_cpu
-
-
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if tensor.is_cpu:
@@ -47,7 +45,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 def _solve_chunk(logits: Tensor, targets: Targets, job: _Job, scales: Tensor | None) -> Tensor:
     """Return the rows' losses. With `scales`, turn the logits into the scaled gradient."""
-    if job.shard.group is not None or not _on_cpu(logits):
+    if job.shard.group is not None or not _tracing.has_device_kernel(logits):
         with torch.enable_grad():
             leaf = logits.detach().requires_grad_(scales is not None)
             losses = _formulas.row_losses(leaf, targets, job.options, job.shard, job.divisor == 0)
@@ -57,32 +55,18 @@ def _solve_chunk(logits: Tensor, targets: Targets, job: _Job, scales: Tensor | N
             )
         return losses.detach()
 
-    x, given = (
-        view_of_torch(logits),
-        targets.probabilities if targets.labels is None else targets.labels,
-    )
-    weight = None if targets.weight is None else view_of_torch(targets.weight)
-    row_weight, options = (
-        targets.row_weight,
-        job.options._replace(reduction=NONE, normalizer=None, ignore_index=None),
-    )
+    given = targets.probabilities if targets.labels is None else targets.labels
+    row_weight = torch.where(job.divisor == 0, 0, targets.row_weight * targets.poison)
+    options = job.options._replace(reduction=NONE, normalizer=None, ignore_index=None)
     if scales is not None and scales.ndim:
-        row_weight = row_weight.double() * scales
+        row_weight = torch.where(row_weight == 0, 0, row_weight.double() * scales)
     elif scales is not None:
-        options = options._replace(grad_scale=scales.item())
+        options = options._replace(grad_scale=_ops.as_scale(scales))
+    x, y, weight, row_weight = map(_ops.as_data, (logits, given, targets.weight, row_weight))
     out = None if scales is None else x
-    result = solve(
-        x,
-        view_of_torch(given),
-        weight,
-        view_of_torch(row_weight),
-        -1,
-        options,
-        False,
-        out=out,
-        owns_out=True,
+    return _ops.as_tensor(
+        solve(x, y, weight, row_weight, -1, options, False, out=out, owns_out=True).loss
     )
-    return torch.from_numpy(result.loss)
 
 
 def _sweep(
@@ -99,12 +83,12 @@ def _sweep(
     """
     device, rows, sums = x.device, len(x), _formulas.loss_type(x)
     chunks: list[Any] = [slice(i, i + job.chunk_size) for i in range(0, rows, job.chunk_size)]
-    if _on_cpu(x):
+    if _tracing.on_host(x):
         counted = ((job.targets.row_weight != 0) & (job.divisor != 0)).nonzero()[:, 0]
         if len(counted) < rows:
             rows = len(counted)
             chunks = list(counted.tensor_split(math.ceil(rows / job.chunk_size))) if rows else []
-    scales = upstream.double() if _on_cpu(x) else upstream
+    scales = upstream.double() if _tracing.on_host(x) else upstream
     scales = scales / torch.where(job.divisor == 0, 1, job.divisor)
 
     losses = x.new_zeros(len(x), dtype=sums)
@@ -115,7 +99,7 @@ def _sweep(
     buffer = _empty((min(rows, job.chunk_size), len(weight)), products.dtype, device)
     for number, chunk in enumerate(chunks):
         targets, part = job.targets.rows(chunk), x[chunk].to(job.dtype).to(products.dtype)
-        if not _on_cpu(x):
+        if not _tracing.on_host(x):
             part = part.masked_fill(((targets.row_weight == 0) | (job.divisor == 0))[:, None], 0)
         logits = buffer[: len(part)]
         products.write_logits(part, logits)
@@ -156,13 +140,13 @@ class _LinearLoss(torch.autograd.Function):
         x, weight, bias, *_ = ctx.saved_tensors
         job, wanted = ctx.job, ctx.needs_input_grad[:3]
         grads, ctx.grads = ctx.grads, None
-        if torch.is_grad_enabled() or _ops.is_transformed(upstream):
+        if torch.is_grad_enabled() or _tracing.is_transformed(upstream):
             formula = functools.partial(_unfused, job)
             return *_ops.gradients_of(formula, (x, weight, bias), wanted, upstream), None, None
         if grads is None:
             with torch.autocast(x.device.type, enabled=False):
                 _, grads = _sweep(job, x, weight, bias, wanted, upstream)
-        elif not (_on_cpu(x) and upstream == 1):
+        elif not (_tracing.on_host(x) and upstream == 1):
             grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
         if job.shard.group is not None and grads[0] is not None:
             grads[0] = grads[0].to(_formulas.loss_type(x)).contiguous()
@@ -275,7 +259,7 @@ def _run(
     group: Any,
 ) -> Tensor:
     tensors = x, linear_weight, bias, target, weight, sample_weight, normalizer
-    transformed = _ops.is_transformed(*tensors)
+    transformed = _tracing.is_transformed(*tensors)
 
     def check(classes: int) -> None:
         shape = check_linear_shapes(
@@ -283,7 +267,7 @@ def _run(
         )
         if not transformed:
             check_targets(shape, -1, target, weight, sample_weight, options, classes)
-            if normalizer is not None and _ops.has_kernel(normalizer):
+            if normalizer is not None and _tracing.on_host(normalizer):
                 check_number("normalizer", normalizer.item())
 
     dtype = _product_type(x, linear_weight, bias)
@@ -300,18 +284,18 @@ def _run(
         axes, _formulas.loss_type(x), target, weight, sample_weight, options, shard.classes
     )
     targets = read.flatten()
-    # Torch operations hold several float32 copies of a chunk, where the kernel works in place.
-    item_size = (
-        chunk_type(dtype, x.device).itemsize
-        if _on_cpu(x) and group is None
-        else 32
-        if _on_cpu(x)
-        else 4
-    )
-    chunk_size = choose_chunk_size(chunk_size, rows, share * item_size)
+    # Torch operations hold several float32 copies of a chunk, where a kernel works in place.
+    in_place = group is None and _tracing.has_device_kernel(x)
+    row_bytes = share * (chunk_type(dtype, x.device).itemsize if in_place else 32)
+    chunk_size = choose_chunk_size(chunk_size, rows, row_bytes, 1 if x.is_cpu else _DEVICE_CHUNKS)
     job = _Job(targets, options, targets.denominator(options, normalizer), shard, chunk_size, dtype)
     x = x.reshape(rows, x.shape[-1])
-    if transformed or _ops.needs_grad(*tensors[3:]) or not _ops.is_plain(*tensors) or x.is_meta:
+    if (
+        transformed
+        or _tracing.needs_grad(*tensors[3:])
+        or not _tracing.is_plain(*tensors)
+        or x.is_meta
+    ):
         loss = _unfused(job, x, linear_weight, bias)
     else:
         loss = _LinearLoss.apply(x, linear_weight, bias, job, torch.is_grad_enabled())  # type: ignore[no-untyped-call]

@@ -13,7 +13,7 @@ from fused_xent._options import check_integer, check_options, check_options_anew
 from fused_xent._problem import Options
 from fused_xent._solve import find_denominator
 from fused_xent._tensors import view_of_torch
-from fused_xent.torch import _formulas, _ops
+from fused_xent.torch import _formulas, _ops, _tracing
 from fused_xent.torch._shards import find_shard
 
 _FLOATS: Final = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -72,7 +72,7 @@ def check_targets(
 ) -> None:
     """Check the shapes, and on the CPU the labels. `classes` counts those of all shards."""
     axes = Axes("input", tuple(shape), axis)
-    if _formulas.check_shapes(axes, target, weight, sample_weight, classes) and _ops.has_kernel(
+    if _formulas.check_shapes(axes, target, weight, sample_weight, classes) and _tracing.on_host(
         target
     ):
         labels = view_of_torch(target).reshape(axes.batch_shape)
@@ -117,7 +117,7 @@ def cross_entropy(
         )
         shard = find_shard(process_group, input.shape[class_axis], input.device, check)
         return _formulas.loss(*tensors, class_axis, options, shard)
-    if _ops.has_kernel(*tensors):
+    if _tracing.has_kernel(*tensors):
         return _ops.loss(tensors, class_axis, options)  # type: ignore[no-any-return]
     return _formulas.loss(*tensors, class_axis, options)
 
@@ -136,7 +136,7 @@ def token_log_probs(
         )
     options, _ = read_options(None, 0.0, "none", None, temperature, None, 0.0)
     tensors = logits, index, None, None, None
-    if _ops.has_kernel(*tensors):
+    if _tracing.has_kernel(*tensors):
         found = _ops.loss(tensors, -1, options, return_entropy)
         return (-found[0], found[1]) if return_entropy else -found
     loss = _formulas.loss(*tensors, -1, options)

@@ -1,5 +1,6 @@
-"""The losses as modules. They extend torch's own, so state dicts and type checks carry over."""
+"""The losses as modules. Their state dicts are those of torch's own."""
 
+import math
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         )
 
 
-class LinearCrossEntropyLoss(torch.nn.LinearCrossEntropyLoss):
+class LinearCrossEntropyLoss(torch.nn.Module):
     """`torch.nn.LinearCrossEntropyLoss` on `fused_xent.torch.linear_cross_entropy`."""
 
     def __init__(
@@ -53,20 +54,32 @@ class LinearCrossEntropyLoss(torch.nn.LinearCrossEntropyLoss):
         in_features: int,
         num_classes: int,
         *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: Any = None,
         normalizer: float | None = None,
         temperature: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
         chunk_size: int | None = None,
         process_group: Any = None,
-        weight: Tensor | None = None,
-        **keywords: Any,
     ) -> None:
-        # With shards, the class weights outnumber this rank's classes, which torch would refuse.
-        super().__init__(
-            in_features, num_classes, weight=weight if process_group is None else None, **keywords
+        super().__init__()
+        self.register_buffer("weight", weight)
+        outputs = num_classes * math.prod(out_features)
+        self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
+        self.num_classes, self.out_features, self.options = num_classes, out_features, options
+        self.reduction, self.ignore_index, self.label_smoothing = (
+            reduction,
+            ignore_index,
+            label_smoothing,
         )
-        self.weight = weight
         self.normalizer, self.chunk_size, self.process_group = normalizer, chunk_size, process_group
         self.temperature, self.softcap, self.z_loss = temperature, softcap, z_loss
 

@@ -14,53 +14,40 @@ from typing import Any, Final
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fused_xent._layout import Axes
-from fused_xent._options import check_number
+from fused_xent._options import check_scale
 from fused_xent._problem import NONE, Options
 from fused_xent._solve import solve
-from fused_xent._tensors import prefer_huge_pages, view_of_torch
-from fused_xent.torch import _formulas
+from fused_xent._tensors import on_gpu, prefer_huge_pages, view_of_torch
+from fused_xent.torch import _formulas, _tracing
 
 # The logits, target, weight, sample_weight and normalizer. The last three may be None.
 Operands = tuple[Any, ...]
 
-_PLAIN: Final = (Tensor, torch.nn.Parameter)
 # A gradient this small is found on the way forward, in case the upstream gradient is 1.
 _EARLY_BYTES: Final = 1 << 20
 
 
-def is_transformed(*tensors: Tensor | None) -> bool:
-    """Whether vmap, torch.func or forward mode is at work. Those cannot see through a kernel."""
-    if torch._C._are_functorch_transforms_active():
-        return True
-    return forward_ad._current_level >= 0 and any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
-    )
+def as_data(tensor: Tensor | None) -> Any:
+    """A tensor as `solve` takes it, whether or not it requires grad."""
+    if tensor is None:
+        return None
+    return tensor.detach() if on_gpu(tensor) else view_of_torch(tensor)
 
 
-def is_plain(*tensors: Tensor | None) -> bool:
-    return all(t is None or type(t) in _PLAIN for t in tensors)
+def as_tensor(result: Any) -> Tensor:
+    return result if isinstance(result, Tensor) else torch.from_numpy(np.asarray(result, order="C"))
 
 
-def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def has_kernel(logits: Tensor, *others: Tensor | None) -> bool:
-    """The kernel reads plain CPU tensors, and differentiates with respect to the logits alone."""
-    for t in others:
-        if t is not None and (
-            not t.is_cpu or type(t) not in _PLAIN or (t.requires_grad and torch.is_grad_enabled())
-        ):
-            return False
-    return logits.is_cpu and type(logits) in _PLAIN and not is_transformed(logits, *others)
+def as_scale(tensor: Tensor) -> Any:
+    """One number as an option. On a GPU it stays there."""
+    return tensor.detach() if on_gpu(tensor) else tensor.item()
 
 
 def loss(operands: Operands, axis: int, options: Options, with_entropy: bool = False) -> Any:
     """Return the loss, or the loss and the entropy."""
-    if _is_traced():
+    if _tracing.is_traced():
         results = torch.ops.fused_xent.loss(with_entropy, *operands, *_pack(axis, options))
         return results if with_entropy else results[0]
     logits = operands[0]
@@ -69,56 +56,34 @@ def loss(operands: Operands, axis: int, options: Options, with_entropy: bool = F
     return _EagerLoss.apply(logits, (operands, axis, options, with_entropy))  # type: ignore[no-untyped-call]
 
 
-def _is_traced() -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
-
-
-def _arrays(operands: Operands, options: Options) -> tuple[list[Any], Options]:
-    if operands[4] is not None:
-        options = options._replace(normalizer=check_number("normalizer", operands[4].item()))
-    return [t if t is None else view_of_torch(t) for t in operands[:4]], options
-
-
 def _find_loss(
     operands: Operands, axis: int, options: Options, with_entropy: bool, grad: Tensor | None = None
 ) -> Any:
-    (x, y, weight, row_weight), options = _arrays(operands, options)
-    out = None if grad is None else view_of_torch(grad)
+    if operands[4] is not None:
+        options = options._replace(normalizer=check_scale("normalizer", as_scale(operands[4])))
+    x, y, weight, row_weight = map(as_data, operands[:4])
+    extras = ("entropy",) * with_entropy
     result = solve(
-        x,
-        y,
-        weight,
-        row_weight,
-        axis,
-        options,
-        False,
-        ("entropy",) * with_entropy,
-        out,
-        owns_out=True,
+        x, y, weight, row_weight, axis, options, False, extras, as_data(grad), owns_out=True
     )
-    value = torch.from_numpy(np.asarray(result[0], order="C"))
     return (
-        (value, torch.from_numpy(np.asarray(result.entropy, order="C"))) if with_entropy else value
+        (as_tensor(result[0]), as_tensor(result.entropy)) if with_entropy else as_tensor(result[0])
     )
 
 
 def _find_gradient(upstream: Tensor, operands: Operands, axis: int, options: Options) -> Tensor:
-    (x, y, weight, row_weight), options = _arrays(operands, options)
+    logits, target, weight, row_weight, normalizer = operands
     if upstream.ndim == 0:
-        options = options._replace(grad_scale=upstream.item())
+        options = options._replace(grad_scale=as_scale(upstream))
     elif row_weight is None:
-        row_weight = view_of_torch(upstream)
+        row_weight = upstream
     else:
-        row_weight = row_weight.reshape(upstream.shape).astype(np.float64)
-        row_weight *= np.where(row_weight == 0, 0, view_of_torch(upstream))
-    grad = torch.empty_like(operands[0])
-    out = view_of_torch(grad)
-    prefer_huge_pages(out)
-    solve(x, y, weight, row_weight, axis, options, True, (), out, owns_out=True)
+        row_weight = row_weight.reshape(upstream.shape).double()
+        row_weight = torch.where(row_weight == 0, 0, row_weight * upstream)
+    grad = torch.empty_like(logits)
+    if grad.is_cpu:
+        prefer_huge_pages(view_of_torch(grad))
+    _find_loss((logits, target, weight, row_weight, normalizer), axis, options, False, grad)
     return grad
 
 
@@ -141,14 +106,14 @@ def gradients_of(
 
 def _backward(ctx: Any, upstream: Tensor, early: Tensor | None = None) -> Any:
     operands, axis, options = ctx.saved_tensors, ctx.axis, ctx.options
-    if torch.is_grad_enabled() or is_transformed(upstream):
+    if _tracing.needs_formulas(upstream):
 
         def formula(logits: Tensor) -> Tensor:
             target, weight, sample_weight, normalizer = operands[1:]
             return _formulas.loss(logits, target, weight, sample_weight, normalizer, axis, options)
 
         return gradients_of(formula, operands[:1], (True,), upstream)[0]
-    if _is_traced() or torch._C._functorch.is_legacy_batchedtensor(upstream):
+    if _tracing.is_traced():
         return torch.ops.fused_xent.gradient(upstream, *operands, *_pack(axis, options))
     if early is not None and upstream.item() == 1:
         return early
@@ -161,7 +126,7 @@ class _EagerLoss(torch.autograd.Function):
         operands, ctx.axis, ctx.options, with_entropy = call
         ctx.save_for_backward(*operands)
         ctx.early = None
-        if ctx.options.reduction != NONE and logits.nbytes <= _EARLY_BYTES:
+        if ctx.options.reduction != NONE and logits.nbytes <= _EARLY_BYTES and logits.is_cpu:
             ctx.early = torch.empty_like(logits)
         results = _find_loss(*call, ctx.early)
         if with_entropy:
@@ -212,8 +177,11 @@ _ARGUMENTS: Final = (
 _library = torch.library.Library("fused_xent", "DEF")
 _library.define(f"loss(bool with_entropy, {_ARGUMENTS}) -> (Tensor, Tensor)")
 _library.define(f"gradient(Tensor upstream, {_ARGUMENTS}) -> Tensor")
-_library.impl("loss", _loss_operator, "CPU")
-_library.impl("gradient", lambda upstream, *rest: _find_gradient(upstream, *_unpack(rest)), "CPU")
+for _device in "CPU", "CUDA":
+    _library.impl("loss", _loss_operator, _device)
+    _library.impl(
+        "gradient", lambda upstream, *rest: _find_gradient(upstream, *_unpack(rest)), _device
+    )
 torch.library.register_fake("fused_xent::loss", _fake_loss, lib=_library)
 torch.library.register_fake(
     "fused_xent::gradient", lambda _, logits, *rest: torch.empty_like(logits), lib=_library

@@ -6,7 +6,7 @@ from typing import Final
 import torch
 from torch import Tensor
 
-# Types are converted in blocks of this many elements.
+# Types are converted in blocks of this many elements, and more on a device, where launches cost.
 _BLOCK: Final = 1 << 20
 
 
@@ -19,8 +19,9 @@ def chunk_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if any(map(features.get, names)) else torch.float32
 
 
-def _blocks(rows: int, columns: int) -> Iterator[slice]:
-    step = max(1, _BLOCK // max(1, columns))
+def _blocks(matrix: Tensor) -> Iterator[slice]:
+    rows, columns = matrix.shape
+    step = max(1, _BLOCK * (1 if matrix.is_cpu else 64) // max(1, columns))
     return (slice(first, first + step) for first in range(0, rows, step))
 
 
@@ -34,7 +35,7 @@ class Products:
 
     def _parts(self) -> Iterator[tuple[slice, Tensor]]:
         weight = self._weight
-        blocks = [slice(None)] if weight.dtype == self.dtype else _blocks(*weight.shape)
+        blocks = [slice(None)] if weight.dtype == self.dtype else _blocks(weight)
         return ((block, weight[block].to(self.dtype)) for block in blocks)
 
     def write_logits(self, x: Tensor, out: Tensor) -> None:
@@ -56,10 +57,10 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, first: bool) -> 
     if total.dtype == x.dtype:
         total.addmm_(grad.T, x, beta=0 if first else 1)
         return
-    for block in _blocks(*total.shape):
+    for block in _blocks(total):
         (total[block].copy_ if first else total[block].add_)(grad[:, block].T @ x)
 
 
 def add_bias_gradient(total: Tensor, grad: Tensor) -> None:
-    for block in _blocks(*grad.shape):
+    for block in _blocks(grad):
         total += grad[block].sum(0, dtype=total.dtype)
