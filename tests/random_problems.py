@@ -1,8 +1,15 @@
-"""Random calls over options, types, strides and non-finite values, each held to the reference."""
+"""Random calls over options, types, strides and non-finite values, each held to the reference.
+
+For a long run on every backend and instruction set: python tests/random_problems.py 100000
+"""
+
+import functools
+import sys
 
 import numpy as np
 
-from support import EXTRAS, FLOAT_TYPES, check
+import fused_xent
+from support import ENGINES, EXTRAS, FLOAT_TYPES, check, use_engine
 
 
 def scatter(rng, array):
@@ -73,3 +80,26 @@ def check_random_problem(xent, rng, batch_shape, classes, **fixed):
     if rng.random() < 0.4:
         options["out"] = logits if rng.random() < 0.5 else scatter(rng, np.ones_like(logits))
     check(xent, logits, scatter(rng, targets), **options)
+
+
+def check_seed(xent, seed):
+    rng = np.random.default_rng(seed)
+    classes = int(rng.integers(1, rng.choice([6, 40, 300, 9000], p=[0.3, 0.4, 0.27, 0.03])))
+    shape = (
+        rng.integers(8, size=rng.integers(4))
+        if classes > 40 or seed % 7
+        else rng.integers(600, size=1)
+    )
+    try:
+        check_random_problem(xent, rng, tuple(shape[: 1 if classes > 300 else 3]), classes)
+    except AssertionError as error:
+        error.add_note(f"seed {seed}")
+        raise
+
+
+if __name__ == "__main__":
+    engines = [engine for engine in ENGINES if engine != "numpy"]
+    for seed in range(int(sys.argv[1])):
+        with use_engine(engines[seed % len(engines)]) as backend:
+            check_seed(functools.partial(fused_xent.fused_softmax_xent, backend=backend), seed)
+    print(f"{sys.argv[1]} problems agree with the reference, spread over {', '.join(engines)}")

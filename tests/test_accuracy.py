@@ -237,6 +237,28 @@ def test_options_beyond_the_range_of_float32(xent, width, dtype, options):
     )
 
 
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_smoothing_with_one_class_weight_far_above_the_rest(xent, width, dtype):
+    logits, weight = np.zeros((1, width), dtype), np.full(width, 1e-8)
+    logits[0, 1], weight[1] = 20, 1
+    others, rest = (width - 1) * 1e-8 * 0.1 / width, (width - 1) * math.exp(-20)
+    want = (others - (0.9 + 0.1 / width) * rest) / (1 + rest)
+    got = xent(logits, [1], weight=weight, label_smoothing=0.1).grad[0, 1]
+    assert_values_close(got, want, bounds(logits.dtype)[0])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_the_size_of_the_class_weights_cancels_in_a_mean(xent, width):
+    logits = np.full((2, width), np.finfo(np.float32).min)
+    logits[:, :2] = 0, -80
+    for size, smoothing, labels in (30, 0.1, [0, 0]), (2, 0, [2, 0]), (1e-4, 0, [0, 0]):
+        got = xent(logits, labels, weight=np.full(width, size), label_smoothing=smoothing)
+        want = xent(logits, labels, label_smoothing=smoothing)
+        assert_values_close(got.loss, want.loss, 1e-5)
+        assert_rows_close(got.grad, want.grad, 1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_huge_softcap_changes_nothing(xent, dtype):
     logits, labels = batch(5, 40, dtype)

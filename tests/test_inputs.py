@@ -3,6 +3,7 @@
 import pickle
 import re
 
+import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,7 +87,14 @@ def test_other_logits_become_float64(xent, logits):
     [
         *(
             LABELS.astype(t)
-            for t in [*np.typecodes["AllInteger"], *np.typecodes["Float"], bool, object, BFLOAT16]
+            for t in [
+                *np.typecodes["AllInteger"],
+                *np.typecodes["Float"],
+                bool,
+                object,
+                BFLOAT16,
+                ml_dtypes.int4,
+            ]
         ),
         *(
             LABELS.tolist(),
@@ -102,7 +110,9 @@ def test_labels_of_any_type_and_container(xent, labels):
     assert_same_result(xent(LOGITS, labels), xent(LOGITS, LABELS))
 
 
-@pytest.mark.parametrize("dtype", [bool, "u1", "i8", *FLOAT_TYPES], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [bool, "u1", "i8", ml_dtypes.float8_e4m3fn, *FLOAT_TYPES], ids=str
+)
 def test_probabilities_of_any_type(xent, dtype):
     q = np.eye(3)[LABELS]
     assert_same_result(xent(LOGITS, q.astype(dtype)), xent(LOGITS, q))
@@ -185,6 +195,8 @@ def test_a_bad_label_is_located_before_anything_is_written(xent, order, label):
 REFUSED = [
     ("logits", LOGITS.astype(complex), TypeError, "complex128"),
     ("logits", np.ma.array(LOGITS), TypeError, "masked"),
+    ("logits", list(np.ma.array(LOGITS)), TypeError, "masked"),
+    ("targets", [0, 0, 0, 10**400], TypeError, "fit float64"),
     ("logits", LOGITS.astype(str), TypeError, "text"),
     ("logits", [[1, 2], [3]], ValueError, "rectangular"),
     ("logits", None, TypeError, "None"),

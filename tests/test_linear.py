@@ -67,6 +67,13 @@ def test_ignored_rows_never_reach_the_products():
         assert not any(grad.any() for grad in grads)
 
 
+@pytest.mark.parametrize("size", [1e-50, 1e39])
+def test_the_size_of_the_row_weights_cancels_in_a_mean(size):
+    x, w, _, labels = layer("float32")
+    got = fused_linear_xent(x, w, labels, sample_weight=np.full(labels.shape, size), chunk_size=4)
+    assert got.loss == pytest.approx(fused_linear_xent(x, w, labels).loss, rel=1e-6)
+
+
 def test_bad_arguments_are_named():
     x, w, b, labels = layer()
     with pytest.raises(ValueError, match=r"linear_weight.*\(6, 13\)"):

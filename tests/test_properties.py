@@ -3,10 +3,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from random_problems import check_random_problem
+from random_problems import check_random_problem, check_seed
 from support import check
 
 seeds = st.integers(0, 2**32 - 1)
+
+
+def test_a_slice_of_the_long_run(xent):
+    for seed in range(500):
+        check_seed(xent, seed)
 
 
 @settings(max_examples=300)

@@ -85,6 +85,11 @@ def test_any_layout_of_each_matrix(xent, width, dtype, layout):
     check(xent, arrange(x), labels, out=np.empty_like(x), **options)
 
 
+def test_a_new_axis_leaves_the_memory_order(xent):
+    logits, labels = batch(4, 5)
+    assert xent(np.asfortranarray(logits)[None], labels[None]).grad.flags.f_contiguous
+
+
 @pytest.mark.parametrize("axis", range(-4, 4))
 def test_any_class_axis(xent, axis):
     logits = batch(1, 2 * 5 * 40 * 7)[0].reshape(2, 5, 40, 7)

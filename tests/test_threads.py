@@ -80,6 +80,25 @@ def test_fork_during_another_threads_call_and_exit_with_live_workers(name):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("name", ["cpp", "numba"])
+@pytest.mark.parametrize("daemon", [False, True])
+def test_calls_that_outlast_the_main_thread(name, daemon):
+    done = run_python(f"""
+        import threading, time, numpy as np, fused_xent
+        fused_xent.set_num_threads(2)
+        x = np.zeros((600, 1000))
+        call = lambda: fused_xent.cross_entropy(x, np.arange(600), backend={name!r})
+        def work():
+            while {daemon} or threading.main_thread().is_alive():
+                call()
+            call()
+        call()
+        threading.Thread(target=work, daemon={daemon}).start()
+        time.sleep(0.1)
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("own", "openmp", "cap"),
     [

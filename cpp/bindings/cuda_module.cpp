@@ -14,8 +14,7 @@ void enqueue(const py::tuple& given, int device, std::uintptr_t stream, py::hand
                             data_of(loss),
                             static_cast<const double*>(data_of(normalizer)),
                             static_cast<const double*>(data_of(grad_scale))};
-  const py::gil_scoped_release release;
-  cuda::evaluate(problem, launch);
+  without_gil([&] { cuda::evaluate(problem, launch); });
 }
 
 }  // namespace

@@ -11,8 +11,9 @@ template <double (*call)(const Problem&)>
 double call_with_problem(const py::tuple& given, int threads) {
   Problem problem = read_problem(given);
   problem.threads = threads;
-  const py::gil_scoped_release release;
-  return call(problem);
+  double result = 0;
+  without_gil([&] { result = call(problem); });
+  return result;
 }
 
 void translate_bad_label(std::exception_ptr thrown) {

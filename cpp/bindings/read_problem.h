@@ -3,6 +3,7 @@
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
+#include <unistd.h>
 
 #include "fused_xent/fused_xent.h"
 
@@ -72,6 +73,25 @@ inline void read_options(Fields fields, Problem& problem) {
                          &problem.softcap, &problem.z_loss, &problem.grad_scale}) {
     if (const py::handle value = fields.next(); !value.is_none()) *option = value.cast<double>();
   }
+}
+
+// Runs `work` without the GIL. At exit, Python ends a daemon thread that asks for it back, by
+// unwinding. That would abort in a guard's destructor, so the thread waits for the end here.
+template <class Work>
+void without_gil(Work work) {
+  PyThreadState* const state = PyEval_SaveThread();
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    for (;;) pause();
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 // The tuple keeps the arrays alive.

@@ -86,20 +86,6 @@ inline void read_row_weights(const Problem& problem, Index first, Index n, doubl
   for (Index i = 0; i < n; ++i) weights[i] = 1;
 }
 
-// The order of the additions depends on n alone.
-inline double sum(const double* terms, Index n) {
-  using V = Vec<double, 2>;
-  CompensatedSum<double> total;
-  Index i = 0;
-  if (n >= 4 * V::kLanes) {
-    CompensatedSum<V> lanes;
-    for (; i + V::kLanes <= n; i += V::kLanes) lanes.add(V::load(terms + i));
-    total.add(fold_lanes(fold_parts(lanes.value(), Add{}), Add{}));
-  }
-  for (; i < n; ++i) total.add(terms[i]);
-  return total.value();
-}
-
 constexpr Index kScanRows = 1024;
 
 template <class I>

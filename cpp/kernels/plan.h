@@ -7,30 +7,60 @@
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
+// Class weights over a power of two that brings them within 1, so that no sum of finite terms
+// overflows on their account. That unit goes with the row's weight, in double.
+template <class T>
+struct ClassWeights {
+  explicit ClassWeights(const Problem& problem)
+      : storage(problem.class_weight ? problem.classes : 0) {
+    const double* const given = problem.class_weight;
+    if (!given) return;
+    double largest = 0;
+    for (Index c = 0; c < problem.classes; ++c) {
+      if (__builtin_fabs(given[c]) > largest) largest = __builtin_fabs(given[c]), heaviest = c;
+    }
+    if (largest > 0x1p-500 && largest < 0x1p500)
+      unit = __builtin_ldexp(2, __builtin_ilogb(largest));
+    const double inverse = 1 / unit;
+    for (Index c = 0; c < problem.classes; ++c)
+      storage.get()[c] = static_cast<T>(given[c] * inverse);
+    if (problem.label_smoothing == 0) return;
+    const Index after = problem.classes - heaviest - 1;
+    without_heaviest =
+        static_cast<T>((sum(given, heaviest) + sum(given + heaviest + 1, after)) * inverse);
+  }
+
+  const Buffer<T> storage;
+  double unit = 1;
+  // The one class whose weight could swallow the others in their sum.
+  Index heaviest = 0;
+  T without_heaviest = 0;
+};
+
 template <class T>
 struct Plan {
   Plan(const Problem& given, double divisor)
       : problem(given),
+        class_weights(given),
+        weights(given.class_weight ? class_weights.storage.get() : nullptr),
         exp(given.temperature),
         softcap(given.softcap ? given.softcap : 1),
         inverse_temperature(static_cast<T>(1 / given.temperature)),
         keep(static_cast<T>(1 - given.label_smoothing)),
         share(static_cast<T>(given.label_smoothing / given.classes)),
-        z_loss(static_cast<T>(given.z_loss)),
-        gradient_scale(given.grad_scale / divisor / given.temperature),
-        hessian_scale(1 / divisor / given.temperature / given.temperature),
+        z_loss(static_cast<T>(given.z_loss / class_weights.unit)),
+        gradient_scale(class_weights.unit * given.grad_scale / divisor / given.temperature),
+        hessian_scale(class_weights.unit / divisor / given.temperature / given.temperature),
         has_labels(given.labels.data),
         has_probabilities(given.probabilities.data),
         has_mass(has_probabilities || given.label_smoothing != 0),
         has_loss(given.output == Output::gradient),
         keeps_exps(given.out.data && given.output != Output::log_softmax),
-        derivatives_vanish(has_loss && divisor == 0),
-        weight_storage(given.class_weight ? given.classes : 0),
-        weights(given.class_weight ? weight_storage.get() : nullptr) {
-    if (weights) copy_strided(given.class_weight, 1, given.classes, weight_storage.get(), 1);
-  }
+        derivatives_vanish(has_loss && divisor == 0) {}
 
   const Problem& problem;
+  const ClassWeights<T> class_weights;
+  const T* const weights;
   const Exp<T> exp;
   const Softcap<T> softcap;
   const T inverse_temperature;
@@ -42,8 +72,6 @@ struct Plan {
   // Whether mass lies on classes other than a label. The label's own `keep` is handled per row.
   const bool has_mass;
   const bool has_loss, keeps_exps, derivatives_vanish;
-  const Buffer<T> weight_storage;
-  const T* const weights;
 };
 
 // Whether float arithmetic has the range for these options. It never depends on a row's values.

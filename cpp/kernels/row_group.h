@@ -130,6 +130,12 @@ class RowGroup {
           if (plan_.has_mass) {
             const V smoothed = weight * plan_.share;
             pivot_mass = pivot_mass + smoothed, other_mass = V::load(sums.mass + r) - smoothed;
+            if (plan_.weights) {
+              const auto is_heaviest =
+                  V::Mask::load(label + r) == static_cast<Int<T>>(plan_.class_weights.heaviest);
+              other_mass = select(is_heaviest, plan_.class_weights.without_heaviest * plan_.share,
+                                  other_mass);
+            }
             mass = mass + V::load(sums.mass + r), gap = gap + V::load(sums.gap + r);
           }
         }
@@ -161,8 +167,11 @@ class RowGroup {
 
   double emit_losses() {
     double weighted[kMaxGroup];
-    if (!problem_.row_weight.data) return emit_losses(loss_);
-    for (Index r = 0; r < padded_rows; ++r) weighted[r] = loss_[r] * weight_[r];
+    const bool has_row_weight = problem_.row_weight.data;
+    const double unit = plan_.class_weights.unit;
+    if (!has_row_weight && unit == 1) return emit_losses(loss_);
+    for (Index r = 0; r < padded_rows; ++r)
+      weighted[r] = loss_[r] * unit * (has_row_weight ? weight_[r] : 1);
     return emit_losses(weighted);
   }
 

@@ -148,4 +148,18 @@ class CompensatedSum {
   V sum_ = V(0), lost_ = V(0);
 };
 
+// The order of the additions depends on n alone.
+inline double sum(const double* terms, Index n) {
+  using V = Vec<double, 2>;
+  CompensatedSum<double> total;
+  Index i = 0;
+  if (n >= 4 * V::kLanes) {
+    CompensatedSum<V> lanes;
+    for (; i + V::kLanes <= n; i += V::kLanes) lanes.add(V::load(terms + i));
+    total.add(fold_lanes(fold_parts(lanes.value(), Add{}), Add{}));
+  }
+  for (; i < n; ++i) total.add(terms[i]);
+  return total.value();
+}
+
 }  // namespace fused_xent::FUSED_XENT_TARGET

@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def as_real_array(name: str, value: Any) -> Array:
         value = _to_array(name, value)
     dtype = value.dtype
     if dtype.kind not in "fiub" and dtype.newbyteorder("=") != BFLOAT16:
-        return _from_objects(name, value)
+        return _from_other_type(name, value)
     if not (dtype.isnative and value.flags.aligned):
         value = value.astype(dtype.newbyteorder("="))
     return value  # type: ignore[no-any-return]
@@ -31,7 +31,7 @@ def _is_masked(value: Any) -> bool:
 
 
 def _to_array(name: str, value: Any) -> Array:
-    if _is_masked(value):
+    if _is_masked(value) or (type(value) in (list, tuple) and any(map(_is_masked, value))):
         raise TypeError(
             f"{name} must be a plain array, got a masked array: fill the masked entries, "
             "logits with -inf and labels with ignore_index"
@@ -39,14 +39,18 @@ def _to_array(name: str, value: Any) -> Array:
     return to_numpy(name, value)
 
 
-def _from_objects(name: str, array: Array) -> Array:
-    """Data frames with mixed or nullable columns arrive as arrays of Python numbers."""
+def _from_other_type(name: str, array: Array) -> Array:
+    if array.dtype.type.__module__ == "ml_dtypes" and np.can_cast(array.dtype, np.float32):
+        return array.astype(np.int32 if "int" in array.dtype.name else np.float32)
+    # Data frames with mixed or nullable columns arrive as arrays of Python numbers.
     if array.dtype.kind != "O":
         kind = "text" if array.dtype.kind in "UST" else "values"
         raise TypeError(f"{name} must hold real numbers, got {kind} of type {array.dtype}")
     for item in array.flat:
-        if not isinstance(item, numbers.Real | np.bool_):
-            raise TypeError(f"{name} must hold real numbers, got {item!r:.80}")
+        if not isinstance(item, numbers.Real | np.bool_) or (
+            isinstance(item, int) and abs(item) > sys.float_info.max
+        ):
+            raise TypeError(f"{name} must hold real numbers that fit float64, got {item!r:.80}")
     whole = all(
         isinstance(item, numbers.Integral) and abs(int(item)) < 2**63 for item in array.flat
     )
@@ -71,7 +75,8 @@ def empty_like(logits: Array) -> Array:
     if logits.nbytes < _ALIGN_FROM and logits.flags.c_contiguous:
         return np.empty(logits.shape, logits.dtype)
     order = list(range(logits.ndim))
-    if 0 not in logits.strides:  # a broadcast array has no memory order
+    steps = zip(logits.shape, logits.strides, strict=True)
+    if all(stride or length == 1 for length, stride in steps):  # a broadcast has no memory order
         order.sort(key=lambda axis: -abs(logits.strides[axis]))
     strides, step = [0] * logits.ndim, logits.itemsize
     for axis in reversed(order):
@@ -84,6 +89,8 @@ def check_out(out: Any, logits: Array, inputs: dict[str, Any]) -> Array:
     """`inputs` are the caller's own arguments: a converted copy would hide an overlap."""
     if not (isinstance(out, np.ndarray) or is_torch(out)) or _is_masked(out):
         raise TypeError(f"out must be a writable array, got {type(out).__name__}")
+    if is_torch(out) and cast(Any, out).is_neg():
+        raise ValueError("out must be plain memory, got a tensor with the negative bit set")
     array = to_numpy("out", out)
     if array.shape != logits.shape:
         raise ValueError(f"out must have the logits' shape {logits.shape}, got {array.shape}")

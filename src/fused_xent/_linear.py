@@ -7,9 +7,10 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from fused_xent._arrays import as_logits, as_real_array
+from fused_xent._float_mode import default_float_mode
 from fused_xent._layout import Axes
 from fused_xent._options import Reduction, check_integer, check_options
-from fused_xent._problem import FLOAT32, FLOAT64, LOSS_TYPES, NONE, Array, Options
+from fused_xent._problem import FLOAT32, FLOAT64, LOSS_TYPES, MEAN, NONE, Array, Options
 from fused_xent._solve import find_denominator, solve
 from fused_xent._targets import holds_labels
 from fused_xent._tensors import like
@@ -45,12 +46,14 @@ def check_linear_shapes(
     return (*x[:-1], weight[0])
 
 
-def choose_chunk_size(given: int | None, rows: int, row_bytes: int, factor: int = 1) -> int:
-    if given is not None:
-        size = check_integer("chunk_size", given)
-        if size < 1:
-            raise ValueError(f"chunk_size must be at least 1, got {size}")
-        return size
+def check_chunk_size(given: int | None) -> int | None:
+    size = None if given is None else check_integer("chunk_size", given)
+    if size is not None and size < 1:
+        raise ValueError(f"chunk_size must be at least 1, got {size}")
+    return size
+
+
+def choose_chunk_size(rows: int, row_bytes: int, factor: int = 1) -> int:
     most = factor * max(
         1, min(max(_CACHED_BYTES // row_bytes, _EFFICIENT_ROWS), _MOST_BYTES // row_bytes)
     )
@@ -83,16 +86,14 @@ class LinearLoss:
             weight,
             sample_weight,
         )
-        self._reduction, self._divisor, self._backend = options.reduction, divisor, backend
-        self._threads = threads
-        scale = options.grad_scale / (divisor or 1)
-        self._options = options._replace(reduction=NONE, normalizer=None, grad_scale=scale)
+        self._backend, self._threads = backend, threads
+        self._options = options._replace(normalizer=divisor if options.reduction == MEAN else None)
 
         rows = range(len(targets)) if rows is None else rows
         own = slice(rows.start, rows.stop)
         counted = np.full(len(rows), divisor != 0)
         if targets.ndim == 1 and options.ignore_index is not None:
-            counted &= targets[own].astype(FLOAT64) != options.ignore_index
+            counted &= targets[own].astype(FLOAT64) != max(-1e300, min(options.ignore_index, 1e300))
         if sample_weight is not None:
             counted &= sample_weight[own] != 0
         kept = rows.start + np.flatnonzero(counted)
@@ -107,7 +108,8 @@ class LinearLoss:
         self, weight: Array, bias: Array | None, grad_x: Array | None = None
     ) -> tuple[Any, Array, Array | None]:
         """Return the float64 loss and the gradients of the weight and the bias; fill `grad_x`."""
-        losses = np.zeros(len(self._targets))
+        per_row = self._options.reduction == NONE
+        losses = np.zeros(len(self._targets) if per_row else len(self._chunks))
         grad_weight = np.zeros(weight.shape, weight.dtype)
         grad_bias = None if bias is None else np.zeros(len(weight))
         buffer = np.empty((self._chunk_size, len(weight)), weight.dtype)
@@ -116,13 +118,13 @@ class LinearLoss:
         dense = isinstance(self._x, np.ndarray)
         # A sparse product would make this copy for each chunk.
         transposed = weight.T if dense else np.ascontiguousarray(weight.T)
-        for chunk in self._chunks:
+        for number, chunk in enumerate(self._chunks):
             x = self._x[chunk].astype(weight.dtype, copy=False)
             logits = np.matmul(x, transposed, out=buffer[: len(x)]) if dense else x @ transposed
             if bias is not None:
                 logits += bias
             row_weight = None if self._sample_weight is None else self._sample_weight[chunk]
-            losses[chunk] = solve(
+            losses[chunk if per_row else number] = solve(
                 logits,
                 self._targets[chunk],
                 self._weight,
@@ -141,15 +143,11 @@ class LinearLoss:
                 grad_weight[first : first + step] += logits[:, first : first + step].T @ x
             if grad_bias is not None:
                 grad_bias += ones[: len(logits)] @ logits
-        if self._reduction == NONE:
-            return losses, grad_weight, grad_bias
-        return (
-            losses.sum() / self._divisor if self._divisor else np.float64("nan"),
-            grad_weight,
-            grad_bias,
-        )
+        nothing = np.nan if self._options.normalizer == 0 else 0
+        return losses if per_row else losses.sum() + nothing, grad_weight, grad_bias
 
 
+@default_float_mode
 def fused_linear_xent(
     x: Any,
     linear_weight: Any,
@@ -202,18 +200,17 @@ def fused_linear_xent(
 
     # NumPy has no fast product for half types.
     dtype = FLOAT64 if FLOAT64 in (inputs.dtype, matrix.dtype) else FLOAT32
-    size = choose_chunk_size(chunk_size, rows, axes.classes * dtype.itemsize)
+    size = check_chunk_size(chunk_size) or choose_chunk_size(rows, axes.classes * dtype.itemsize)
     flat = inputs.reshape(rows, inputs.shape[-1])
     grad_x = np.zeros(flat.shape, inputs.dtype)
     objective = LinearLoss(flat, y, weight, sample_weight, options, divisor, size, backend)
-    with np.errstate(invalid="ignore", over="ignore"):
-        loss, grad_weight, grad_bias = objective(matrix.astype(dtype, copy=False), bias, grad_x)
-        results = (
-            loss.astype(LOSS_TYPES[dtype]).reshape(
-                axes.batch_shape if options.reduction == NONE else ()
-            )[()],
-            grad_x.reshape(inputs.shape),
-            grad_weight.astype(matrix.dtype, copy=False),
-            None if bias is None or grad_bias is None else grad_bias.astype(bias.dtype),
-        )
+    loss, grad_weight, grad_bias = objective(matrix.astype(dtype, copy=False), bias, grad_x)
+    results = (
+        loss.astype(LOSS_TYPES[dtype]).reshape(
+            axes.batch_shape if options.reduction == NONE else ()
+        )[()],
+        grad_x.reshape(inputs.shape),
+        grad_weight.astype(matrix.dtype, copy=False),
+        None if bias is None or grad_bias is None else grad_bias.astype(bias.dtype),
+    )
     return LinearResult(*(like(x, result) for result in results))

@@ -29,7 +29,7 @@ def on_gpu(value: Any) -> bool:
 
 
 def refuse_autograd(name: str, value: Any) -> None:
-    if getattr(value, "requires_grad", False):
+    if is_torch(value) and value.requires_grad:
         raise ValueError(
             f"{name} requires grad, and this call is not recorded by autograd: pass "
             f"{name}.detach(), or differentiate with fused_xent.torch.cross_entropy"
@@ -48,15 +48,15 @@ def view_of_torch(tensor: Any) -> Any:
 def to_numpy(name: str, value: Any) -> Array:
     if not value.is_cpu if is_torch(value) else on_gpu(value):
         raise TypeError(f"{name} must be on the CPU for this call, got an array on {value.device}")
-    if is_torch(value):
-        refuse_autograd(name, value)
-        return np.asarray(view_of_torch(value))
+    refuse_autograd(name, value)
     if is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer):
         raise TypeError(f"{name} must be data, got a JAX tracer: use fused_xent.jax")
     try:
-        return np.asarray(value)
+        return np.asarray(view_of_torch(value) if is_torch(value) else value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a dense array of real numbers: {error}") from None
 
 
 def like(model: Any, result: Any) -> Any:

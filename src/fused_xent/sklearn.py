@@ -278,7 +278,7 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         options = Options(reduction=MEAN, label_smoothing=float(self.label_smoothing))
         divisor = float(len(labels) if weights is None else weights.sum())
-        chunk_size = choose_chunk_size(None, len(labels), classes * X.dtype.itemsize)
+        chunk_size = choose_chunk_size(len(labels), classes * X.dtype.itemsize)
         bounds = pairwise(len(labels) * part // parts for part in range(parts + 1))
         shares = [
             LinearLoss(

@@ -25,6 +25,8 @@ test_all_options_together = test_accuracy.test_all_options_together
 test_grad_scale = test_accuracy.test_grad_scale_comes_before_the_rounding
 test_softcap = test_accuracy.test_softcap_is_within_4_ulp_and_its_slope_survives_saturation
 test_extreme_options = test_accuracy.test_options_beyond_the_range_of_float32
+test_uneven_weights = test_accuracy.test_smoothing_with_one_class_weight_far_above_the_rest
+test_weight_size = test_accuracy.test_the_size_of_the_class_weights_cancels_in_a_mean
 
 
 class TestEdges:

@@ -83,6 +83,19 @@ def check_bad_labels():
             linear_cross_entropy(randn(2, 5), randn(13, 5)[own], y, process_group=group)
 
 
+def check_refusals_reach_every_rank():
+    x, w, y = randn(2, 5), randn(13, 5)[own], torch.tensor([3, 0])
+    with pytest.raises((TypeError, ValueError), match=r"input's type|rank 1 refused"):
+        linear_cross_entropy(x, w.float() if rank == 1 else w, y, process_group=group)
+    with pytest.raises(ValueError, match=r"temperature|rank 0 refused"):
+        cross_entropy(x @ w.T, y, temperature=rank, process_group=group)
+    with pytest.raises(ValueError, match="weight must not require grad"):
+        cross_entropy(x @ w.T, y, randn(13), process_group=group)
+    if ranks == 3:  # the first rank has one class, so it would take these for probabilities
+        with pytest.raises(ValueError, match="labels on all ranks"):
+            cross_entropy(x @ w.T, y[:, None].double(), process_group=group)
+
+
 def check_the_global_mean_under_ddp():
     model, x, y = (
         torch.nn.Linear(5, 13).double(),
@@ -121,6 +134,7 @@ for case in itertools.product([{}, OPTIONS], ["mean", "none"], [False, True]):
     check_sharded(*case)
 check_edges()
 check_bad_labels()
+check_refusals_reach_every_rank()
 check_the_global_mean_under_ddp()
 check_dtensor()
 dist.barrier()

@@ -109,6 +109,28 @@ def test_a_bad_label_gives_nan_unless_its_row_is_discarded(label):
     assert not jax.grad(lambda x: jnp.where(y == 1, with_labels(x, y), 0).sum())(x)[0].any()
 
 
+def test_a_bad_label_is_nan_at_second_order_and_never_wraps():
+    x = jnp.ones((1, 3))
+    assert np.isnan(jax.hessian(lambda x: with_labels(x, jnp.array([7])).sum())(x)).any()
+    assert np.isnan(with_labels(x, np.array([2**32 + 1])))
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("split_logits", [False, True])
+def test_under_shard_map_and_strict_promotion(name, split_logits):
+    x, y = problem(name)
+    mesh, split = jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P("data")
+    specs = split if split_logits else jax.P(), split
+
+    def run(module):
+        sharded = jax.shard_map(getattr(module, name), mesh=mesh, in_specs=specs, out_specs=split)
+        return jax.jit(jax.value_and_grad(lambda x: sharded(x, y).sum()))(x)
+
+    with jax.numpy_dtype_promotion("strict"):
+        got = run(ours)
+    close(got, run(optax))
+
+
 def test_odd_and_bad_arguments():
     assert with_labels(jnp.zeros((1, 300)), jnp.uint8([255])) == pytest.approx(np.log(300))
     assert with_labels(jnp.zeros((0, 3)), jnp.zeros(0, int)).shape == (0,)

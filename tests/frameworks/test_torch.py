@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from fused_xent._tensors import like, view_of_torch
-from fused_xent.torch import CrossEntropyLoss, cross_entropy, token_log_probs
+from fused_xent.torch import CrossEntropyLoss, _formulas, _tracing, cross_entropy, token_log_probs
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -42,6 +42,7 @@ def test_pytorchs_own_samples():
 
 @pytest.mark.parametrize("on_kernel", [True, False])
 def test_random_problems_keep_the_contract(on_kernel, monkeypatch):
+    monkeypatch.setattr(_formulas, "_PIECE", 60)
     if not on_kernel:
         monkeypatch.setattr(_tracing, "has_kernel", lambda *tensors: False)
 
@@ -207,6 +208,25 @@ def test_compile_with_dynamic_shapes(backend):
     torch.compiler.reset()
 
 
+def test_compile_keeps_its_graph_when_a_float_normalizer_changes():
+    x, y = problem()
+    compiled = torch.compile(
+        lambda n: cross_entropy(x, y, normalizer=n) + cross_entropy(x, y, None, False),
+        fullgraph=True,
+        backend="aot_eager",
+    )
+    for step in range(12):  # more than it would compile again
+        assert_close(
+            compiled(step + 0.5), F.cross_entropy(x, y, reduction="sum") * (1 + 1 / (step + 0.5))
+        )
+
+
+def test_an_upstream_gradient_without_memory():
+    x, y = problem()
+    cross_entropy(x, y, reduction="none").sgn().sum().backward()
+    assert not x.grad.any()
+
+
 def test_float16_under_autocast_and_a_scaler_keeps_tiny_gradients():
     layer = torch.nn.Linear(1, 2, bias=False)
     layer.weight.data = torch.tensor([[20.0], [0.0]])
@@ -281,6 +301,11 @@ def test_tensors_as_data(dtype):
     got = fused_xent.fused_softmax_xent(data, y, extras=["prediction"])
     assert all(type(t) is torch.Tensor for t in (*got, got.prediction, fused_xent.logsumexp(data)))
     assert_same_bits(view_of_torch(got.grad), want.grad)
+
+    with pytest.raises(ValueError, match="negative bit"):
+        fused_xent.fused_softmax_xent(data, y, out=torch._neg_view(data.clone()))
+    with pytest.raises(TypeError, match="logits must be a dense array"):
+        fused_xent.fused_softmax_xent(data.to_sparse(), y)
 
     product = (x * data).sum()
     assert fused_xent.fused_softmax_xent(data, y, out=data).grad is data

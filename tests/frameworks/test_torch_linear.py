@@ -3,12 +3,13 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_xent.torch import (
     LinearCrossEntropyLoss,
     _products,
+    _tracing,
     cross_entropy,
     linear_cross_entropy,
 )
@@ -96,24 +97,20 @@ def test_float16_is_scaled_before_it_is_rounded():
     assert x.grad.item() == pytest.approx(-20 * 65536 * 2.0611536e-9, rel=2e-3)
 
 
-class CountFlops(TorchDispatchMode):
-    total = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
-            self.total += args[-2].numel() * args[-1].shape[1]
-        return function(*args, **kwargs or {})
-
-
 def test_only_the_needed_products_are_computed():
     x, w, b, y = layer(shape=(20,))
 
     def products(backward=True):
-        with CountFlops() as count, torch.set_grad_enabled(backward):
+        with (
+            torch.profiler.profile(record_shapes=True, acc_events=True) as profile,
+            torch.set_grad_enabled(backward),
+        ):
             loss = fused(x, w, b, y)
             if backward:
                 loss.backward()
-        return count.total / (20 * w.numel())
+        first = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+        shapes = (e.input_shapes[first[e.name] :] for e in profile.events() if e.name in first)
+        return sum(a[0] * a[1] * b[1] for a, b, *_ in shapes) / (20 * w.numel())
 
     assert (products(), products(backward=False)) == (3, 1)
     y[::2] = -100
@@ -143,7 +140,7 @@ def test_higher_derivatives_transforms_and_repeated_backward(reduction):
         loss *= 2
         return loss
 
-    assert torch.autograd.gradcheck(f, (x, w, b), check_forward_ad=True)
+    assert torch.autograd.gradcheck(f, (x, w, b), check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(f, (x, w, b))
     assert_close(
         torch.func.grad(lambda w: f(x, w, b).sum())(w), torch.autograd.grad(f(x, w, b).sum(), w)[0]
@@ -161,14 +158,40 @@ def test_chunks_on_a_device_without_a_kernel(monkeypatch):
     assert_close(with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from Dynamo, which normally hides it
-def test_inside_a_compiled_module():
-    module, (x, _, _, y) = (
-        LinearCrossEntropyLoss(6, 13, bias=True, z_loss=0.1),
-        layer(torch.float32),
+@pytest.mark.parametrize(("backend", "reduction"), [("inductor", "mean"), ("aot_eager", "none")])
+def test_compile_with_dynamic_shapes(backend, reduction):
+    module = LinearCrossEntropyLoss(6, 13, bias=True, z_loss=0.1, reduction=reduction)
+    compiled = torch.compile(module, backend=backend, fullgraph=True, dynamic=True)
+    for shape in (3, 11), (5, 4):
+        x, _, _, y = layer(torch.float32, shape)
+        losses = module(x, y), compiled(x, y)
+        assert_close(
+            *(
+                (loss, torch.autograd.grad(loss.square().sum(), [x, *module.parameters()]))
+                for loss in losses
+            )
+        )
+
+
+def test_tracers_do_not_keep_the_traced_value():
+    x, w, b, y = (t.detach() for t in layer())
+
+    class Head(torch.nn.Module):
+        def forward(self, x):
+            return fused(x, w, b, y)
+
+    for traced in make_fx(Head())(x), torch.export.export(Head(), (x,)).module():
+        assert_close(traced(2 * x), fused(2 * x, w, b, y))
+
+
+def test_a_normalizer_that_changes_before_backward_does_not_count():
+    x, w, b, y = layer(torch.float16)
+    count = torch.tensor(5.0)
+    loss = fused(x, w, b, y, normalizer=count)
+    count *= 100
+    assert_close(
+        torch.autograd.grad(loss, w), torch.autograd.grad(fused(x, w, b, y, normalizer=5), w)
     )
-    losses = module(x, y), torch.compile(module, backend="aot_eager")(x, y)
-    assert_close(*((loss, torch.autograd.grad(loss, [x, *module.parameters()])) for loss in losses))
 
 
 def test_bad_arguments():

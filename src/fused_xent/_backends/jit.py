@@ -1,8 +1,9 @@
 """The Numba backend: describes a problem to the kernel, and runs it on threads."""
 
+import contextlib
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from fractions import Fraction
 from typing import Final
 
@@ -112,15 +113,23 @@ def evaluate(problem: Problem, threads: int, /) -> float:
 
     threads = max(1, min(threads, rows, (logits.size + 16 * rows) // _ELEMENTS_PER_THREAD))
     scratch = np.empty((threads, SCRATCH_ROWS * logits.shape[-1]))
-    if threads == 1:
-        run(scratch[0], 0, rows)
-    else:
-        # Threads of its own keep the call safe under fork, and they inherit its float mode.
-        bounds = [rows * part // threads for part in range(threads + 1)]
-        with ThreadPoolExecutor(threads - 1) as pool:
-            others = pool.map(run, scratch[1:], bounds[1:-1], bounds[2:])
-            run(scratch[0], 0, bounds[1])
-            list(others)
+    # Threads of its own keep the call safe under fork, and they inherit its float mode.
+    bounds = [rows * part // threads for part in range(threads + 1)]
+    shares = list(zip(scratch, bounds, bounds[1:], strict=False))
+    run(scratch[0], 0, 0)  # compiles, and raises, here and not in a helper
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # no more threads: the rest is ours
+        while len(shares) > 1:
+            helper = threading.Thread(target=run, args=shares[-1])
+            helper.start()
+            helpers.append(helper)
+            shares.pop()
+    try:
+        for share in shares:
+            run(*share)
+    finally:
+        for helper in helpers:
+            helper.join()
 
     for output, values in (
         (problem.row_loss, losses),

@@ -33,7 +33,8 @@ def log_softmax(logits: Array, axis: int) -> Array:
 def loss(logits: Array, targets: Array, axis: int) -> Array:
     log_p = log_softmax(logits, axis)
     q = _one_hot(targets, logits.shape[axis], axis) if holds_labels(targets) else targets
-    return -(q * jnp.where((q == 0) & jnp.isinf(log_p), 0, log_p)).sum(axis).astype(log_p.dtype)
+    q = q.astype(log_p.dtype)
+    return -(q * jnp.where((q == 0) & jnp.isinf(log_p), 0, log_p)).sum(axis)
 
 
 def gradient(logits: Array, targets: Array, upstream: Array, axis: int) -> Array:

@@ -39,10 +39,24 @@ def _write_gradient(axis: int, context: Any, out: Any, *operands: Any) -> None:
 def _run(write: Any, formula: Any, axis: int, *operands: Array) -> Array:
     formula = functools.partial(formula, axis=axis)
     result = jax.eval_shape(formula, *operands)
-    if result.size == 0:
-        return jnp.zeros(result.shape, result.dtype)
-    on_cpu = buffer_callback(functools.partial(write, axis), result, vmap_method="broadcast_all")
+    if operands[0].size == 0:
+        return formula(*operands)  # type: ignore[no-any-return]
+    callback = buffer_callback(functools.partial(write, axis), result, vmap_method="broadcast_all")
+
+    def on_cpu(*operands: Array) -> Array:
+        return vary_alike(callback(*operands), *operands)[0]
+
     return jax.lax.platform_dependent(*operands, cpu=on_cpu, default=formula)  # type: ignore[no-any-return]
+
+
+def vary_alike(*arrays: Array) -> list[Array]:
+    """Under `shard_map`, mark each array as varying over every mesh axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
+    return [
+        jax.lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(arrays, missing, strict=True)
+    ]
 
 
 def _check_labels(targets: Array, classes: int) -> tuple[Array, Array | bool]:
@@ -69,32 +83,41 @@ def _loss_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     if not (isinstance(d_targets, SymbolicZero) or _formulas.holds_labels(targets)):
         log_p = _formulas.log_softmax(logits, axis)
         log_p = jnp.where((targets == 0) & jnp.isinf(log_p), 0, log_p)
-        parts.append(-(d_targets * log_p).sum(axis).astype(value.dtype))
+        parts.append(-(d_targets.astype(value.dtype) * log_p).sum(axis))
     return value, functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(value)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _gradient(logits: Array, targets: Array, upstream: Array, axis: int) -> Array:
+def _sound(logits: Array, targets: Array, upstream: Array, axis: int) -> tuple[Array, Array]:
+    """A bad label makes its row's gradient NaN, unless the row is discarded, as padding is."""
     targets, valid = _check_labels(targets, logits.shape[axis])
-    # A row that is discarded later, such as padding, may have any label.
-    upstream = jnp.where(valid | (upstream == 0), upstream, jnp.nan)
-    return _run(_write_gradient, _formulas.gradient, axis, logits, targets, upstream)
+    return targets, upstream * jnp.where(valid | (upstream == 0), 1, jnp.nan)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _gradient(logits: Array, targets: Array, upstream: Array, axis: int) -> Any:
+    return _run(
+        _write_gradient, _formulas.gradient, axis, logits, *_sound(logits, targets, upstream, axis)
+    )
 
 
 @_gradient.defjvp
 def _gradient_jvp(axis: int, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(functools.partial(_formulas.gradient, axis=axis), primals, tangents)
+    def formula(logits: Array, targets: Array, upstream: Array) -> Array:
+        return _formulas.gradient(logits, *_sound(logits, targets, upstream, axis), axis)
+
+    return jax.jvp(formula, primals, tangents)
 
 
-def _tangent(logits: Array, targets: Array, d_logits: Array, *, axis: int) -> Array:
+def _tangent(logits: Array, targets: Array, d_logits: Array, *, axis: int) -> Any:
     dtype = _formulas.loss_type(logits)
     grad = _gradient(logits.astype(dtype), targets, jnp.ones_like(logits.sum(axis), dtype), axis)
-    return (grad * d_logits).sum(axis)
+    return (grad * d_logits.astype(dtype)).sum(axis)
 
 
 def _tangent_shape(logits: Any, targets: Any, d_logits: Any, *, axis: int) -> Any:
-    result = jax.eval_shape(functools.partial(_formulas.loss, axis=axis), logits, targets)
-    return jax.core.ShapedArray(result.shape, result.dtype)
+    return jax.make_jaxpr(functools.partial(_formulas.loss, axis=axis))(logits, targets).out_avals[
+        0
+    ]
 
 
 def _tangent_transpose(

@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -33,7 +34,14 @@ def softmax_cross_entropy_with_integer_labels(
 
     Classes for which `where` is false are left out, and a row without any has loss 0.
     """
+    if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":
+        labels = np.clip(labels.astype(np.int64), -1, 2**31 - 1)  # JAX would drop the high bits
     return _with_labels(jnp.asarray(logits), jnp.asarray(labels), _mask(where), axis)  # type: ignore[no-any-return]
+
+
+def _loss(logits: Array, targets: Array, axis: int) -> Array:
+    logits, targets = _kernel.vary_alike(logits, targets)
+    return _kernel.loss(logits, targets, axis)
 
 
 def _mask(where: ArrayLike | None) -> Array | None:
@@ -78,7 +86,7 @@ def _with_probabilities(logits: Array, q: Array, where: Array | None, axis: Axis
         q = jnp.where(where, q, 0)
     (logits, merged), (q, _) = _merge_axes(logits, axes), _merge_axes(q, axes)
     Axes("logits", logits.shape, merged)
-    return _kernel.loss(logits, q, merged)
+    return _loss(logits, q, merged)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -94,5 +102,5 @@ def _with_labels(logits: Array, labels: Array, where: Array | None, axis: Axis) 
         raise ValueError(f"labels must have shape {axes.batch_shape}, got {labels.shape}")
     labels = labels.squeeze(merged) if labels.ndim == logits.ndim else labels
     labels = jnp.broadcast_to(labels, axes.batch_shape)
-    losses = _kernel.loss(logits, labels, merged)
+    losses = _loss(logits, labels, merged)
     return losses if kept is None else jnp.where(kept, losses, 0)

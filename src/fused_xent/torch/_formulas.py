@@ -6,16 +6,21 @@ out of the sums, and whatever is not counted is replaced before it can turn a 0 
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fused_xent._layout import Axes
 from fused_xent._problem import MEAN, NONE, Options
 from fused_xent._targets import check_sample_weight_shape, check_weight_shape, holds_labels
 from fused_xent.torch import _tracing
 from fused_xent.torch._shards import Shard
+
+# Autograd keeps about five float32 copies of what it measures, so large logits go in pieces of
+# this many elements, each computed again on the way back.
+_PIECE: Final = 1 << 21
 
 
 class Targets(NamedTuple):
@@ -54,7 +59,7 @@ class Targets(NamedTuple):
         if options.reduction != MEAN:
             return self.row_weight.new_ones(())
         if normalizer is not None:
-            return normalizer.to(self.row_weight.device, self.row_weight.dtype)
+            return normalizer.to(self.row_weight.device, self.row_weight.dtype, copy=True)
         dropped = (self.row_weight == 0) & ~self.label_weight.isfinite()
         return (self.row_weight * self.label_weight.masked_fill(dropped, 0)).sum()
 
@@ -139,8 +144,15 @@ def _pick(values: Tensor, one_hot: Tensor) -> Tensor:
     return torch.where(one_hot, values, 0).sum(-1)
 
 
-def _measure(z: Tensor, targets: Targets, options: Options, shard: Shard) -> list[Tensor]:
+def _measure(
+    logits: Tensor, counted: Tensor, targets: Targets, options: Options, shard: Shard
+) -> list[Tensor]:
     """The maximum, the sum of the other exponentials, the mass, and the sum of mass * -log e."""
+    # A sound row of weight 0 is kept, for the derivative with respect to that weight.
+    sound = logits.detach().amax(-1).isfinite()
+    z = torch.where((counted | sound).unsqueeze(-1), logits, 0).to(loss_type(logits))
+    if options.softcap is not None:
+        z = _softcap(z, options.softcap)
     first, count = shard.first_class, z.shape[-1]
     is_top = _one_hot(z, z.argmax(-1, keepdim=True))
     top = _pick(z, is_top).unsqueeze(-1)
@@ -165,9 +177,28 @@ def _measure(z: Tensor, targets: Targets, options: Options, shard: Shard) -> lis
     if targets.labels is not None:
         own = (targets.labels >= first) & (targets.labels < first + count)
         index = torch.where(own, targets.labels - first, 0).unsqueeze(-1)
-        on_label = torch.where(own, keep * targets.label_weight, 0)
+        weight = targets.label_weight * targets.poison
+        on_label = torch.where(own & (counted | weight.isfinite()), keep * weight, 0)
         mass, gap = mass + on_label, gap + _product(on_label, _pick(gaps, _one_hot(z, index)))
     return [top.squeeze(-1), rest, mass, gap]
+
+
+def _measure_in_pieces(
+    logits: Tensor, counted: Tensor, targets: Targets, options: Options, shard: Shard
+) -> list[Tensor]:
+    if not _tracing.is_plain(logits) or _tracing.is_traced() or _tracing.is_transformed(logits):
+        return _measure(logits, counted, targets, options, shard)
+    step = max(1, _PIECE * (1 if logits.is_cpu else 16) // logits.shape[-1])
+    if counted.numel() <= step:
+        return _measure(logits, counted, targets, options, shard)
+    flat, pieces = targets.flatten(), []
+    for number, piece in enumerate(logits.reshape(-1, logits.shape[-1]).split(step)):
+        rows = slice(number * step, (number + 1) * step)
+        arguments = piece, counted.flatten()[rows], flat.rows(rows), options, shard
+        pieces.append(
+            checkpoint(_measure, *arguments, use_reentrant=False, preserve_rng_state=False)
+        )
+    return [torch.cat(parts).view(counted.shape) for parts in zip(*pieces, strict=True)]
 
 
 def _merge(parts: Tensor, temperature: float) -> list[Tensor]:
@@ -186,14 +217,7 @@ def row_losses(
 ) -> Tensor:
     """Each row's weighted loss, for classes on the last axis. If `vanishes`, no row is counted."""
     counted = (targets.row_weight != 0) & ~vanishes
-    # A sound row of weight 0 is kept, for the derivative with respect to that weight.
-    sound = logits.detach().amax(-1).isfinite()
-    z = torch.where((counted | sound).unsqueeze(-1), logits, 0).to(loss_type(logits))
-    if options.softcap is not None:
-        z = _softcap(z, options.softcap)
-    label_weight = targets.label_weight * targets.poison
-    label_weight = torch.where(counted | label_weight.isfinite(), label_weight, 0)
-    measures = _measure(z, targets._replace(label_weight=label_weight), options, shard)
+    measures = _measure_in_pieces(logits, counted, targets, options, shard)
     if shard.group is not None:
         measures = _merge(shard.gather(torch.stack(measures)), options.temperature)
     top, rest, mass, gap = measures
@@ -215,15 +239,9 @@ def reduce(losses: Tensor, options: Options, divisor: Tensor) -> Tensor:
 
 
 def loss(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    sample_weight: Tensor | None,
-    normalizer: Tensor | None,
-    axis: int,
-    options: Options,
-    shard: Shard | None = None,
+    operands: tuple[Any, ...], axis: int, options: Options, shard: Shard | None = None
 ) -> Tensor:
+    logits, target, weight, sample_weight, normalizer = operands
     axes = Axes("input", tuple(logits.shape), axis)
     shard = shard or Shard(None, 0, axes.classes)
     targets = read_targets(

@@ -1,82 +1,16 @@
 """The functions that take logits."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
 from fused_xent._layout import Axes
-from fused_xent._options import check_integer, check_options, check_options_anew
+from fused_xent._options import check_integer
 from fused_xent._problem import Options
-from fused_xent._solve import find_denominator
-from fused_xent._tensors import view_of_torch
 from fused_xent.torch import _formulas, _ops, _tracing
-from fused_xent.torch._shards import find_shard
-
-_FLOATS: Final = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-def check_tensors(name: str, floats: Any, **others: Any) -> None:
-    if not isinstance(floats, Tensor) or floats.dtype not in _FLOATS:
-        got = floats.dtype if isinstance(floats, Tensor) else type(floats).__name__
-        raise TypeError(f"{name} must be a float16, bfloat16, float32 or float64 tensor, got {got}")
-    for other, value in others.items():
-        if value is None and other != "target":
-            continue
-        if not isinstance(value, Tensor) or value.is_complex():
-            got = value.dtype if isinstance(value, Tensor) else type(value).__name__
-            raise TypeError(f"{other} must be a tensor of real numbers, got {got}")
-
-
-def read_options(
-    ignore_index: Any,
-    label_smoothing: Any,
-    reduction: Any,
-    normalizer: Any,
-    temperature: Any,
-    softcap: Any,
-    z_loss: Any,
-) -> tuple[Options, Tensor | None]:
-    """The normalizer comes back as a tensor. One that is given as a tensor is not read here."""
-    check = check_options_anew if torch.compiler.is_compiling() else check_options
-    is_tensor = isinstance(normalizer, Tensor)
-    options = check(
-        ignore_index,
-        label_smoothing,
-        reduction,
-        1 if is_tensor else normalizer,
-        temperature,
-        softcap,
-        z_loss,
-    )
-    if is_tensor:
-        if normalizer.numel() != 1:
-            raise ValueError(f"normalizer must be one number, got shape {tuple(normalizer.shape)}")
-        return options, normalizer.reshape(())
-    if options.normalizer is None:
-        return options, None
-    return options, torch.scalar_tensor(options.normalizer, dtype=torch.float64, device="cpu")
-
-
-def check_targets(
-    shape: Sequence[int],
-    axis: int,
-    target: Tensor,
-    weight: Tensor | None,
-    sample_weight: Tensor | None,
-    options: Options,
-    classes: int,
-) -> None:
-    """Check the shapes, and on the CPU the labels. `classes` counts those of all shards."""
-    axes = Axes("input", tuple(shape), axis)
-    if _formulas.check_shapes(axes, target, weight, sample_weight, classes) and _tracing.on_host(
-        target
-    ):
-        labels = view_of_torch(target).reshape(axes.batch_shape)
-        find_denominator((*axes.batch_shape, classes), labels, None, None, -1, options)
+from fused_xent.torch._checks import check_targets, check_tensors, read_options
+from fused_xent.torch._shards import together
 
 
 def cross_entropy(
@@ -102,24 +36,52 @@ def cross_entropy(
     The classes are on axis 1, or 0 without a batch, unless `axis` says otherwise. With a
     `process_group`, `input` holds this rank's share of the classes.
     """
-    check_tensors("input", input, target=target, weight=weight, sample_weight=sample_weight)
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    options, divisor = read_options(
-        ignore_index, label_smoothing, reduction, normalizer, temperature, softcap, z_loss
-    )
-    class_axis = min(1, input.ndim - 1) if axis is None else check_integer("axis", axis)
-    tensors = input, target, weight, sample_weight, divisor
-
-    if process_group is not None:
-        check = functools.partial(
-            check_targets, input.shape, class_axis, target, weight, sample_weight, options
+        reduction = (
+            "none"
+            if reduce is not None and not reduce
+            else "sum"
+            if size_average is not None and not size_average
+            else "mean"
         )
-        shard = find_shard(process_group, input.shape[class_axis], input.device, check)
-        return _formulas.loss(*tensors, class_axis, options, shard)
+    given = ignore_index, label_smoothing, reduction, normalizer, temperature, softcap, z_loss
+    if process_group is not None:
+        run = torch.compiler.disable(_sharded) if torch.compiler.is_compiling() else _sharded
+        return run(input, target, weight, sample_weight, axis, given, process_group)
+    tensors, class_axis, options = _read(input, target, weight, sample_weight, axis, given)
     if _tracing.has_kernel(*tensors):
         return _ops.loss(tensors, class_axis, options)  # type: ignore[no-any-return]
-    return _formulas.loss(*tensors, class_axis, options)
+    return _formulas.loss(tensors, class_axis, options)
+
+
+def _read(
+    input: Tensor,
+    target: Tensor,
+    weight: Any,
+    sample_weight: Any,
+    axis: int | None,
+    given: tuple[Any, ...],
+) -> tuple[_ops.Operands, int, Options]:
+    check_tensors("input", input, target=target, weight=weight, sample_weight=sample_weight)
+    options, divisor = read_options(*given)
+    class_axis = min(1, input.ndim - 1) if axis is None else check_integer("axis", axis)
+    return (input, target, weight, sample_weight, divisor), class_axis, options
+
+
+def _sharded(
+    input: Tensor,
+    target: Tensor,
+    weight: Any,
+    sample_weight: Any,
+    axis: int | None,
+    given: tuple[Any, ...],
+    group: Any,
+) -> Tensor:
+    with together(group, input.device):
+        tensors, class_axis, options = _read(input, target, weight, sample_weight, axis, given)
+        axes = Axes("input", tuple(input.shape), class_axis)
+    shard = check_targets(axes, target, weight, sample_weight, options, group)
+    return _formulas.loss(tensors, class_axis, options, shard)
 
 
 def token_log_probs(
@@ -139,5 +101,5 @@ def token_log_probs(
     if _tracing.has_kernel(*tensors):
         found = _ops.loss(tensors, -1, options, return_entropy)
         return (-found[0], found[1]) if return_entropy else -found
-    loss = _formulas.loss(*tensors, -1, options)
+    loss = _formulas.loss(tensors, -1, options)
     return (-loss, _formulas.entropy(logits, options.temperature)) if return_entropy else -loss

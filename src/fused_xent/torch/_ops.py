@@ -76,7 +76,7 @@ def _find_gradient(upstream: Tensor, operands: Operands, axis: int, options: Opt
     if upstream.ndim == 0:
         options = options._replace(grad_scale=as_scale(upstream))
     elif row_weight is None:
-        row_weight = upstream
+        row_weight = torch.zeros_like(upstream) if upstream._is_zerotensor() else upstream
     else:
         row_weight = row_weight.reshape(upstream.shape).double()
         row_weight = torch.where(row_weight == 0, 0, row_weight * upstream)
@@ -109,8 +109,7 @@ def _backward(ctx: Any, upstream: Tensor, early: Tensor | None = None) -> Any:
     if _tracing.needs_formulas(upstream):
 
         def formula(logits: Tensor) -> Tensor:
-            target, weight, sample_weight, normalizer = operands[1:]
-            return _formulas.loss(logits, target, weight, sample_weight, normalizer, axis, options)
+            return _formulas.loss((logits, *operands[1:]), axis, options)
 
         return gradients_of(formula, operands[:1], (True,), upstream)[0]
     if _tracing.is_traced():
@@ -174,18 +173,18 @@ _ARGUMENTS: Final = (
     "int axis, int? ignore_index, int reduction, float label_smoothing, float temperature, "
     "float? softcap, float z_loss"
 )
-_library = torch.library.Library("fused_xent", "DEF")
-_library.define(f"loss(bool with_entropy, {_ARGUMENTS}) -> (Tensor, Tensor)")
-_library.define(f"gradient(Tensor upstream, {_ARGUMENTS}) -> Tensor")
+library = torch.library.Library("fused_xent", "DEF")
+library.define(f"loss(bool with_entropy, {_ARGUMENTS}) -> (Tensor, Tensor)")
+library.define(f"gradient(Tensor upstream, {_ARGUMENTS}) -> Tensor")
 for _device in "CPU", "CUDA":
-    _library.impl("loss", _loss_operator, _device)
-    _library.impl(
+    library.impl("loss", _loss_operator, _device)
+    library.impl(
         "gradient", lambda upstream, *rest: _find_gradient(upstream, *_unpack(rest)), _device
     )
-torch.library.register_fake("fused_xent::loss", _fake_loss, lib=_library)
+torch.library.register_fake("fused_xent::loss", _fake_loss, lib=library)
 torch.library.register_fake(
-    "fused_xent::gradient", lambda _, logits, *rest: torch.empty_like(logits), lib=_library
+    "fused_xent::gradient", lambda _, logits, *rest: torch.empty_like(logits), lib=library
 )
 torch.library.register_autograd(
-    "fused_xent::loss", _operator_backward, setup_context=_save, lib=_library
+    "fused_xent::loss", _operator_backward, setup_context=_save, lib=library
 )

@@ -30,13 +30,14 @@ class Products:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, operand_type: torch.dtype) -> None:
         self.dtype = chunk_type(operand_type, weight.device)
-        self._weight = weight.to(operand_type)
+        self._weight, self._operand_type = weight, operand_type
         self._bias = None if bias is None else bias.to(operand_type).to(self.dtype)
 
     def _parts(self) -> Iterator[tuple[slice, Tensor]]:
         weight = self._weight
-        blocks = [slice(None)] if weight.dtype == self.dtype else _blocks(weight)
-        return ((block, weight[block].to(self.dtype)) for block in blocks)
+        as_it_is = weight.dtype == self._operand_type == self.dtype
+        for block in [slice(None)] if as_it_is else _blocks(weight):
+            yield block, weight[block].to(self._operand_type).to(self.dtype)
 
     def write_logits(self, x: Tensor, out: Tensor) -> None:
         for block, weight in self._parts():
@@ -46,9 +47,10 @@ class Products:
                 torch.addmm(self._bias[block], x, weight.T, out=out[:, block])
 
     def input_gradient(self, grad: Tensor) -> Tensor:
-        total = grad.new_zeros(len(grad), self._weight.shape[1])
+        dtype = torch.promote_types(grad.dtype, torch.float32)
+        total = grad.new_zeros(len(grad), self._weight.shape[1], dtype=dtype)
         for block, weight in self._parts():
-            total.addmm_(grad[:, block], weight)
+            total += grad[:, block] @ weight
         return total
 
 

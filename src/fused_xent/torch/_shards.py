@@ -1,6 +1,7 @@
 """Classes spread over the ranks of a process group, in rank order."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -27,24 +28,30 @@ def _all_gather(part: Tensor, group: Any) -> Tensor:
     return torch.stack(parts, -1)
 
 
-def find_shard(
-    group: Any, own_classes: int, device: torch.device, check: Callable[[int], object]
-) -> Shard:
-    """Agree on the shards, and run `check(all classes)`: if one rank raises, all do."""
-    sizes = _all_gather(torch.tensor(own_classes, device=device), group).tolist()
-    failure: Exception | None = None
+@contextlib.contextmanager
+def together(group: Any, device: Any) -> Iterator[None]:
+    """If the checks inside raise on one rank, raise on all, so that none is left waiting."""
+    if group is None:
+        yield
+        return
     try:
-        check(sum(sizes))
-    except (TypeError, ValueError) as error:
-        failure = error
-    code = 0 if failure is None else 2 if isinstance(failure, LabelError) else 1
-    codes = _all_gather(torch.tensor(code, device=device), group).tolist()
-    if failure is not None:
-        raise failure
+        yield
+    except Exception as error:
+        exchange(2 if isinstance(error, LabelError) else 1, group, device)
+        raise
+    codes = exchange(0, group, device)
     if 2 in codes:
         raise LabelError(f"targets holds a label that is no class on rank {codes.index(2)}")
     if 1 in codes:
         raise ValueError(f"rank {codes.index(1)} refused its arguments; its error names the cause")
+
+
+def exchange(number: int, group: Any, device: torch.device) -> list[int]:
+    return _all_gather(torch.tensor(number, device=device), group).tolist()
+
+
+def find_shard(group: Any, own_classes: int, device: torch.device) -> Shard:
+    sizes = exchange(own_classes, group, device)
     return Shard(group, sum(sizes[: dist.get_rank(group)]), sum(sizes))
 
 

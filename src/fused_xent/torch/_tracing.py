@@ -42,6 +42,10 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu and type(tensor) in _PLAIN
 
 
+def can_read(tensor: Tensor) -> bool:
+    return on_host(tensor) and not is_traced() and not is_transformed(tensor)
+
+
 def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 

@@ -16,7 +16,7 @@ class UnsupportedModelError(ValueError):
     def __str__(self) -> str:
         return (
             f"cannot train {self.args[0]} without its logits: {self.args[1]}. "
-            "Set model.loss_function = causal_lm_loss in place of patch(model)"
+            "A model that calls its loss_function can use causal_lm_loss there instead"
         )
 
 
