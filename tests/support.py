@@ -125,10 +125,12 @@ def assert_matches_reference(result, logits, targets, **options):
         loss_terms, gradient_terms, lse_terms = _term_sizes(exact, targets, options)
         assert_values_close(result.loss, want.loss, relative, relative * loss_terms + flushed)
         gradient_terms = relative * gradient_terms / temperature
-        scaled_terms = gradient_terms * abs(options.get("grad_scale", 1)) + flushed
+        # A term is flushed before it is scaled.
+        flushed_gradient = flushed * _row_scales(exact, targets, options)
+        scaled_terms = gradient_terms * abs(options.get("grad_scale", 1)) + flushed_gradient
         assert_rows_close(result.grad, want.grad, relative, scaled_terms, axis)
         if "hessian" in extras:
-            allowance = gradient_terms / temperature + flushed
+            allowance = gradient_terms / temperature + flushed_gradient / min(temperature, 1)
             assert_rows_close(result.hessian, want.hessian, relative, allowance, axis)
         if "logsumexp" in extras:
             assert_values_close(
@@ -138,6 +140,15 @@ def assert_matches_reference(result, logits, targets, **options):
         assert_values_close(result.entropy, want.entropy, relative, flushed * 1000)
     if "prediction" in extras:
         assert_same_bits(result.prediction, want.prediction)
+
+
+def _row_scales(x, targets, options):
+    """The most that the weights and options multiply a term of the gradient by, if above 1."""
+    scale = max(1, abs(options.get("grad_scale", 1))) / options.get("temperature", 1)
+    for name in "weight", "sample_weight":
+        if options.get(name) is not None:
+            scale *= np.abs(np.asarray(options[name], float)).max(initial=0)
+    return np.fmax(1, scale / np.float64(abs(_divisor(x, targets, options)) or 1))
 
 
 def _term_sizes(x, targets, options):

@@ -259,6 +259,14 @@ def test_the_size_of_the_class_weights_cancels_in_a_mean(xent, width):
         assert_rows_close(got.grad, want.grad, 1e-5)
 
 
+def test_the_temperature_leaves_the_bound_to_the_subtraction(backend):
+    """Rounding x - max may use half of the bound, so with an exact one little may be used."""
+    for temperature in np.linspace(0.35, 2.95, 27):
+        logits = np.float32([0, -80 * temperature])
+        got = fused_xent.cross_entropy(logits, 0, temperature=temperature, backend=backend)
+        assert_values_close(got, math.exp(float(logits[1]) / temperature), 1e-6)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_huge_softcap_changes_nothing(xent, dtype):
     logits, labels = batch(5, 40, dtype)

@@ -158,6 +158,13 @@ def test_ignore_index_is_compared_by_value(xent, dtype, label, ignore_index, ign
             xent(LOGITS, labels, ignore_index=ignore_index)
 
 
+@pytest.mark.parametrize("label", [2**32 + 1, 2**32 - 100, 1 - 2**32, -(2**63)])
+def test_all_64_bits_of_a_label_count_at_any_position(xent, label):
+    for row in range(40):
+        with pytest.raises(ValueError, match=re.escape(f"targets[{row}] is {label}")):
+            xent(np.zeros((40, 3), np.float32), np.where(np.arange(40) == row, label, 0))
+
+
 def test_options_as_numpy_scalars(xent):
     options = {
         "ignore_index": np.int8(0),

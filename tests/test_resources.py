@@ -9,7 +9,7 @@ from support import run_python
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 PRELUDE = """
-import os, resource, sys, numpy as np, fused_xent
+import gc, resource, sys, numpy as np, fused_xent
 from fused_xent import fused_softmax_xent as xent
 fused_xent.set_num_threads(3)
 def status(field):
@@ -38,6 +38,7 @@ def calls(rounds):
         except fused_xent.LabelError:
             pass
 def held():
+    gc.collect()  # which also empties the free lists
     return status("Threads"), *map(sys.getrefcount, (x, y, w, x.dtype, y.dtype))
 calls(20)
 before, kilobytes, objects = held(), status("VmRSS"), sys.getallocatedblocks()

@@ -139,9 +139,7 @@ class LongRowKernel {
   void merge_blocks() {
     top_block_ = 0;
     for (Index b = 1; b < block_count_; ++b) {
-      // A block of -inf has the lowest finite maximum, and a total of 0.
-      const Sums<T, 1>& top = blocks_[top_block_].sums;
-      if (blocks_[b].sums.max[0] > top.max[0] || top.total[0] == 0) top_block_ = b;
+      if (blocks_[b].sums.max[0] > blocks_[top_block_].sums.max[0]) top_block_ = b;
     }
     auto& row = group_.sums;
     row.max[0] = blocks_[top_block_].sums.max[0];

@@ -88,8 +88,8 @@ def evaluate(problem: Problem, threads: int, /) -> float:
     top = np.arange(z.shape[1]) == z.argmax(axis=1, keepdims=True)
     # Near exp's limit, a second rounding of its argument would use up float64's error bound.
     exact = np.longdouble if problem.logits.dtype == FLOAT64 and temperature != 1 else FLOAT64
-    shifted = (np.subtract(z, peak, dtype=exact) / temperature).astype(FLOAT64)
-    e = np.exp(shifted)
+    shifted = np.subtract(z, peak, dtype=exact) / temperature
+    e, shifted = np.exp(shifted).astype(FLOAT64, copy=False), shifted.astype(FLOAT64, copy=False)
     rest = np.where(np.isfinite(peak), _sum(np.where(top, 0, e)), np.nan)
     p, log_p = e / (1 + rest), shifted - np.log1p(rest)
     lse = peak / temperature + np.log1p(rest)
