@@ -30,7 +30,7 @@ def unaligned(array):
 
 
 def swapped(array):
-    return array.byteswap().view(array.dtype.newbyteorder())
+    return array.view(f"u{array.itemsize}").byteswap().view(array.dtype.newbyteorder())
 
 
 def read_only(array):

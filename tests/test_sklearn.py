@@ -18,6 +18,11 @@ from sklearn.utils.estimator_checks import check_estimator
 from fused_xent import set_num_threads
 from fused_xent.sklearn import SoftmaxRegression
 
+# Deprecations that LogisticRegression raises in some versions of scikit-learn.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:'C' was deprecated", "ignore:scipy.optimize. The `disp`"
+)
+
 TIGHT = {"tol": 1e-9, "max_iter": 5000}
 
 

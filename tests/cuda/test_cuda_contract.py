@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import fused_xent
 import test_accuracy
 import test_edges
+from fused_xent._tensors import like, view_of_torch
 from random_problems import check_random_problem
 from support import (
     EXTRAS,
@@ -18,6 +20,8 @@ from support import (
     soft_targets,
 )
 from test_cases import CASES, numbers
+
+torch = pytest.importorskip("torch")
 
 classes = test_accuracy.classes
 test_every_row_is_relatively_exact = test_accuracy.test_every_row_is_relatively_exact
@@ -67,11 +71,6 @@ def test_warps_blocks_clusters_and_rows_that_do_not_fit(xent, dtype, width):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_every_skew_of_input_and_output_leaves_the_neighbours_alone(device, dtype):
-    import torch
-
-    import fused_xent
-    from fused_xent._tensors import like, view_of_torch
-
     logits, labels = batch(8, 61, dtype)
     x = like(torch.empty(0), logits).to(device)
     for skew in range(8):
