@@ -13,10 +13,14 @@ def _resident(field):
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
+def _release_free_pages():
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def peak_mib(call):
     """How far one call raises the process's resident memory. Needs Linux and glibc."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    _release_free_pages()
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident("VmRSS")
     call()
@@ -28,11 +32,14 @@ def measure(benchmark):
     """Checks a call's result, then times it as one cell of a table of the report."""
 
     def run(
-        table, row, column, call, check, *, before=None, rounds=LEAST_ROUNDS, memory=False, **facts
+        table, row, column, call, check, *, before=None, rounds=LEAST_ROUNDS, large=False, **facts
     ):
         check(call())
-        if memory:
+        if large:
             facts["peak_mib"] = peak_mib(call)
+            # A clean process gets new pages for a large array. Holes that earlier benchmarks left in
+            # the heap would hide that cost.
+            before = _release_free_pages
         time.sleep(0.3)  # lets the previous contender's threads stop spinning
         for _ in range(3):
             start = time.perf_counter()

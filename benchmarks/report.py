@@ -59,6 +59,7 @@ def number(value: float) -> str:
 
 def markdown(rows: dict[str, dict[str, str]]) -> str:
     columns = list(dict.fromkeys(name for row in rows.values() for name in row))
+    columns.sort(key=lambda name: any(row.get(name, "").startswith("**") for row in rows.values()))
     lines = [["", *columns], ["---", *["--:"] * len(columns)]]
     lines += [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

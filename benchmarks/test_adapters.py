@@ -14,7 +14,7 @@ def test_torch(measure, shape, name):
         pytest.importorskip("fused_xent.torch").cross_entropy if name == "fused-xent" else None
     )
     call = torch_step(*problem, compiled=name == "torch.compile", loss_function=function)
-    measure("torch", label(shape), name, call, checker(*problem), memory=shape[1] > 1000)
+    measure("torch", label(shape), name, call, checker(*problem), large=shape[1] > 1000)
 
 
 @pytest.mark.parametrize("name", ["fused-xent", "optax"])
@@ -24,4 +24,4 @@ def test_torch(measure, shape, name):
 def test_jax(measure, shape, name):
     problem = workload(shape)
     call = jax_step(*problem, module="optax" if name == "optax" else "fused_xent.jax")
-    measure("jax", label(shape), name, call, checker(*problem))
+    measure("jax", label(shape), name, call, checker(*problem), large=shape[1] > 1000)

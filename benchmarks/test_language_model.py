@@ -83,7 +83,7 @@ def test_linear(measure, tokens, dtype, ignored, name):
         lambda: torch.autograd.grad(function(x, w, y), (x, w)),
         check,
         rounds=1 if tokens > 2048 else 3,
-        memory=True,
+        large=True,
     )
 
 
@@ -118,7 +118,7 @@ def test_training_step(measure, name):
         step,
         lambda loss: np.testing.assert_allclose(loss, stock, 1e-5),
         rounds=3,
-        memory=True,
+        large=True,
     )
 
 

@@ -33,6 +33,7 @@ def run(measure, table, row, name, logits, targets):
             name,
             copy_step(logits),
             lambda copy: np.testing.assert_array_equal(copy[::97], logits[::97]),
+            large=logits.nbytes > 2**25,
         )
     check = check_mean = checker(logits, targets)
     if name == "scikit-learn":
@@ -46,7 +47,7 @@ def run(measure, table, row, name, logits, targets):
         name,
         CONTENDERS[name](logits, targets),
         check,
-        memory=logits.nbytes > 1e8,
+        large=logits.nbytes > 2**25,
         classes=logits.shape[1],
         mib=logits.nbytes / 2**20,
     )

@@ -35,7 +35,7 @@ def test_against_a_copy(measure, shape, spread, name):
         if name != "copy"
         else lambda copy: np.testing.assert_array_equal(copy, logits)
     )
-    measure("copy", f"{label(shape)}, deviation {spread}", name, call, check, memory=True)
+    measure("copy", f"{label(shape)}, deviation {spread}", name, call, check, large=True)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -45,7 +45,12 @@ def test_option(measure, name):
         labels = np.where(np.arange(1024) % 2, -100, labels)
     options = OPTIONS[name]
     measure(
-        "options", name, "time", ours(logits, labels, **options), checker(logits, labels, **options)
+        "options",
+        name,
+        "time",
+        ours(logits, labels, **options),
+        checker(logits, labels, **options),
+        large=True,
     )
 
 
@@ -66,10 +71,10 @@ def test_layout(measure, title, shape, axis, name):
     if name == "row-major":
         logits, axis = np.ascontiguousarray(np.moveaxis(logits, axis, -1)), -1
     call, check = ours(logits, labels, axis=axis), checker(logits, labels, axis=axis)
-    measure("layouts", f"{title}, {label(shape)}", name, call, check, memory=True)
+    measure("layouts", f"{title}, {label(shape)}", name, call, check, large=True)
 
 
-@pytest.mark.parametrize("shape", [(512, 32000), (5120, 32000), (512, 320000)], ids=str)
+@pytest.mark.parametrize("shape", [(1024, 32000), (10240, 32000), (1024, 320000)], ids=str)
 def test_growth(measure, shape):
     problem = workload(shape)
-    measure("growth", label(shape), "time", ours(*problem), checker(*problem), memory=True)
+    measure("growth", label(shape), "time", ours(*problem), checker(*problem), large=True)
