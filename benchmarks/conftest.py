@@ -37,8 +37,8 @@ def measure(benchmark):
         check(call())
         if large:
             facts["peak_mib"] = peak_mib(call)
-            # A clean process gets new pages for a large array. Holes that earlier benchmarks left in
-            # the heap would hide that cost.
+            # A clean process gets new pages for a large array. Holes that earlier benchmarks left
+            # in the heap would hide that cost.
             before = _release_free_pages
         time.sleep(0.3)  # lets the previous contender's threads stop spinning
         for _ in range(3):
