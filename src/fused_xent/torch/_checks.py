@@ -21,9 +21,9 @@ def check_tensors(name: str, floats: Any, **others: Any) -> None:
         got = floats.dtype if isinstance(floats, Tensor) else type(floats).__name__
         raise TypeError(f"{name} must be a float16, bfloat16, float32 or float64 tensor, got {got}")
     for other, value in others.items():
-        if value is None and other != "target":
+        if value is None and other not in ("target", "index"):
             continue
-        if not isinstance(value, Tensor) or value.is_complex():
+        if not isinstance(value, Tensor) or value.dtype.is_complex:
             got = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f"{other} must be a tensor of real numbers, got {got}")
 

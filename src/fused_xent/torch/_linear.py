@@ -185,7 +185,8 @@ def _run(
 
     layer = x.reshape(targets.row_weight.shape[0], x.shape[-1]), linear_weight, bias
     others = target, weight, sample_weight, normalizer
-    opaque = _tracing.is_transformed(*layer, *others) or torch._C._is_tracing() or x.is_meta
+    scripted = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    opaque = _tracing.is_transformed(*layer, *others) or scripted or x.is_meta
     if opaque or _tracing.needs_grad(*others) or not _tracing.is_plain(*layer, *others):
         loss = _unfused(job, *layer)
     else:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fused_xent._layout import Axes
 from fused_xent._options import check_scale
-from fused_xent._problem import NONE, Options
+from fused_xent._problem import NONE, Options, Result
 from fused_xent._solve import solve
-from fused_xent._tensors import on_gpu, prefer_huge_pages, view_of_torch
+from fused_xent._tensors import like, on_gpu, prefer_huge_pages, view_of_torch
 from fused_xent.torch import _formulas, _tracing
 
 # The logits, target, weight, sample_weight and normalizer. The last three may be None.
@@ -53,19 +53,28 @@ def loss(operands: Operands, axis: int, options: Options, with_entropy: bool = F
     logits = operands[0]
     if not (logits.requires_grad and torch.is_grad_enabled()):
         return _find_loss(operands, axis, options, with_entropy)
-    return _EagerLoss.apply(logits, (operands, axis, options, with_entropy))  # type: ignore[no-untyped-call]
+    return _apply(logits, (operands, axis, options, with_entropy))
 
 
-def _find_loss(
-    operands: Operands, axis: int, options: Options, with_entropy: bool, grad: Tensor | None = None
-) -> Any:
+def _solve(
+    operands: Operands,
+    axis: int,
+    options: Options,
+    with_entropy: bool,
+    with_gradient: bool = False,
+    out: Tensor | None = None,
+) -> Result:
     if operands[4] is not None:
         options = options._replace(normalizer=check_scale("normalizer", as_scale(operands[4])))
-    x, y, weight, row_weight = map(as_data, operands[:4])
+    x, y, weight, row_weight = [t if t is None else as_data(t) for t in operands[:4]]
     extras = ("entropy",) * with_entropy
-    result = solve(
-        x, y, weight, row_weight, axis, options, False, extras, as_data(grad), owns_out=True
+    return solve(
+        x, y, weight, row_weight, axis, options, with_gradient, extras, as_data(out), owns_out=True
     )
+
+
+def _find_loss(operands: Operands, axis: int, options: Options, with_entropy: bool) -> Any:
+    result = _solve(operands, axis, options, with_entropy)
     return (
         (as_tensor(result[0]), as_tensor(result.entropy)) if with_entropy else as_tensor(result[0])
     )
@@ -83,7 +92,7 @@ def _find_gradient(upstream: Tensor, operands: Operands, axis: int, options: Opt
     grad = torch.empty_like(logits)
     if grad.is_cpu:
         prefer_huge_pages(view_of_torch(grad))
-    _find_loss((logits, target, weight, row_weight, normalizer), axis, options, False, grad)
+    _solve((logits, target, weight, row_weight, normalizer), axis, options, False, out=grad)
     return grad
 
 
@@ -104,7 +113,7 @@ def gradients_of(
     return [next(found) if want else None for want in wanted]
 
 
-def _backward(ctx: Any, upstream: Tensor, early: Tensor | None = None) -> Any:
+def _backward(ctx: Any, upstream: Tensor, early: Any = None) -> Any:
     operands, axis, options = ctx.saved_tensors, ctx.axis, ctx.options
     if _tracing.needs_formulas(upstream):
 
@@ -115,7 +124,7 @@ def _backward(ctx: Any, upstream: Tensor, early: Tensor | None = None) -> Any:
     if _tracing.is_traced():
         return torch.ops.fused_xent.gradient(upstream, *operands, *_pack(axis, options))
     if early is not None and upstream.item() == 1:
-        return early
+        return like(upstream, early)
     return _find_gradient(upstream, operands, axis, options)
 
 
@@ -126,8 +135,9 @@ class _EagerLoss(torch.autograd.Function):
         ctx.save_for_backward(*operands)
         ctx.early = None
         if ctx.options.reduction != NONE and logits.nbytes <= _EARLY_BYTES and logits.is_cpu:
-            ctx.early = torch.empty_like(logits)
-        results = _find_loss(*call, ctx.early)
+            value, ctx.early = _solve(*call, with_gradient=True)
+            return as_tensor(value)
+        results = _find_loss(*call)
         if with_entropy:
             ctx.mark_non_differentiable(results[1])
         return results
@@ -136,6 +146,10 @@ class _EagerLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> Any:
         early, ctx.early = ctx.early, None
         return _backward(ctx, upstream, early), None
+
+
+# Past the wrapper of Function.apply, which is there for the transforms that never reach this.
+_apply: Any = super(torch.autograd.Function, _EagerLoss).apply
 
 
 def _pack(axis: int, options: Options) -> tuple[Any, ...]:
