@@ -4,6 +4,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(fused_xent VERSION ${version} LANGUAGES CXX)
 
 set(FUSED_XENT_CUDA OFF CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO with nvcc and a GPU")
+set(FUSED_XENT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 option(FUSED_XENT_TESTS "Build the check of the core that needs no Python" OFF)
 option(FUSED_XENT_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -11,6 +12,14 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
   message(FATAL_ERROR "The fused-xent core needs GCC or Clang on a POSIX system")
 endif()
 find_package(Threads REQUIRED)
+
+set(kernel_optimization -O3)
+if(FUSED_XENT_SANITIZE)
+  set(kernel_optimization -O1 -fno-inline)
+  add_compile_definitions(FUSED_XENT_SANITIZE)
+  add_compile_options(-O1 -fsanitize=${FUSED_XENT_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${FUSED_XENT_SANITIZE})
+endif()
 
 function(fused_xent_configure target)
   target_compile_features(${target} PUBLIC cxx_std_17)
@@ -37,7 +46,7 @@ function(fused_xent_add_instruction_set name)
   target_compile_definitions(${target} PRIVATE FUSED_XENT_TARGET=${name} FUSED_XENT_${upper})
   # The kernels rely on inlining in any build type, on IEEE rules, and on placing each FMA themselves.
   target_compile_options(${target} PRIVATE
-    -O3 -fno-fast-math -ffp-contract=off -fno-trapping-math ${ARGN})
+    ${kernel_optimization} -fno-fast-math -ffp-contract=off -fno-trapping-math ${ARGN})
   target_sources(fused_xent_core PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 

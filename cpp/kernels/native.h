@@ -15,10 +15,15 @@
 #include <arm_neon.h>
 #endif
 
-#define FX_INLINE inline __attribute__((always_inline))
 // A loop with registers of its own. It copies what it needs, out of reach of its own stores.
 #define FX_PASS __attribute__((noinline))
+// With a sanitizer's checks in every copy, forced inlining takes many minutes to compile.
+#if defined(FUSED_XENT_SANITIZE)
+#define FX_LAMBDA
+#else
 #define FX_LAMBDA __attribute__((always_inline))
+#endif
+#define FX_INLINE inline FX_LAMBDA
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
