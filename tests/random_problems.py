@@ -3,13 +3,23 @@
 For a long run on every backend and instruction set: python tests/random_problems.py 100000
 """
 
+import contextlib
 import functools
 import sys
 
 import numpy as np
 
 import fused_xent
-from support import ENGINES, EXTRAS, FLOAT_TYPES, check, use_engine
+from support import (
+    ENGINES,
+    EXTRAS,
+    FLOAT_TYPES,
+    assert_linear_matches_reference,
+    check,
+    use_engine,
+)
+
+LABEL_TYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 
 
 def scatter(rng, array):
@@ -49,7 +59,8 @@ def random_options(rng, batch_shape, classes):
     return options
 
 
-def check_random_problem(xent, rng, batch_shape, classes, **fixed):
+def random_logits(rng, batch_shape, classes):
+    """Returns the logits in float64, the type to store them in, and the class axis."""
     axis = int(rng.integers(len(batch_shape) + 1))
     dtype = FLOAT_TYPES[rng.integers(4)]
     shape = (*batch_shape[:axis], classes, *batch_shape[axis:])
@@ -59,42 +70,114 @@ def check_random_problem(xent, rng, batch_shape, classes, **fixed):
     for value in -np.inf, np.inf, np.nan:
         if rng.random() < 0.1:
             logits[rng.random(shape) < rng.choice([0.3 / classes, 0.5])] = value
-    options = random_options(rng, batch_shape, classes) | {"axis": axis} | fixed
+    return logits, dtype, axis
 
+
+def random_targets(rng, logits, options):
+    """Probabilities, or labels, for which `options` gets an `ignore_index`."""
+    axis = options.get("axis", -1)
+    shape, classes, top = logits.shape, logits.shape[axis], logits.argmax(axis)
     if rng.random() < 0.3:
         targets = rng.random(shape) * (rng.random(shape) < rng.choice([0.2, 1])) / classes
-        targets = targets.astype(FLOAT_TYPES[rng.integers(4)])
-    else:
-        options["ignore_index"] = int(rng.choice([-100, 0]))
-        labels = np.where(
-            rng.random(batch_shape) < 0.5,
-            logits.argmax(axis),
-            rng.integers(classes, size=batch_shape),
-        )
-        labels = np.where(
-            rng.random(batch_shape) < rng.choice([0, 0.3]), options["ignore_index"], labels
-        )
-        targets = labels.astype(rng.choice(["i2", "i4", "i8", "f4", "f8"]))
+        return targets.astype(FLOAT_TYPES[rng.integers(4)])
+    options["ignore_index"] = int(rng.choice([-100, 0]))
+    labels = np.where(rng.random(top.shape) < 0.5, top, rng.integers(classes, size=top.shape))
+    labels = np.where(rng.random(top.shape) < rng.choice([0, 0.3]), options["ignore_index"], labels)
+    return labels.astype(rng.choice(["i2", "i4", "i8", "f4", "f8"]))
 
+
+def harden(rng, batch_shape, dtype, targets, options):
+    """Returns labels in any type that holds them, and gives `options` awkward weights.
+
+    The weights stay dyadic, so that their total is exact even where it cancels.
+    """
+    has_labels = targets.shape == batch_shape
+    if has_labels:
+        if rng.random() < 0.5:
+            targets = np.where(targets == -100, 100, targets)
+            options["ignore_index"] = abs(options["ignore_index"])
+        whole = targets.astype(np.int64)
+        types = [kind for kind in LABEL_TYPES if (whole.astype(kind) == whole).all()]
+        targets = whole.astype(rng.choice(types))
+    if rng.random() < 0.3:
+        options["sample_weight"] = np.array(rng.choice([-2, -1, -1, 0, 0.25], batch_shape))
+
+    # Below float64, a result stays in range only where the weights' size cancels.
+    mean = options.get("reduction", "mean") == "mean"
+    cancels = {"sample_weight": mean, "weight": mean and has_labels and "z_loss" not in options}
+    for name in cancels:
+        if name in options and (cancels[name] or dtype == np.float64) and rng.random() < 0.4:
+            size = 2.0 ** rng.choice([-170, 170])
+            options[name] = np.array(options[name].astype(np.float64) * size)
+            if "normalizer" in options:
+                options["normalizer"] *= size
+    return targets
+
+
+def check_random_problem(xent, rng, batch_shape, classes, **fixed):
+    logits, dtype, axis = random_logits(rng, batch_shape, classes)
+    options = random_options(rng, batch_shape, classes) | {"axis": axis} | fixed
+    targets = random_targets(rng, logits, options)
     logits = scatter(rng, logits.astype(dtype))
     if rng.random() < 0.4:
         options["out"] = logits if rng.random() < 0.5 else scatter(rng, np.ones_like(logits))
     check(xent, logits, scatter(rng, targets), **options)
 
 
-def check_seed(xent, seed):
-    rng = np.random.default_rng(seed)
-    classes = int(rng.integers(1, rng.choice([6, 40, 300, 9000], p=[0.3, 0.4, 0.27, 0.03])))
-    shape = (
-        rng.integers(8, size=rng.integers(4))
-        if classes > 40 or seed % 7
-        else rng.integers(600, size=1)
-    )
+def hard_problem(rng):
+    """Small logits, targets and options, with any label type and awkward weights."""
+    batch_shape = tuple(rng.choice([0, 1, 2, 3, 3, 4, 4, 5], rng.choice([0, 1, 1, 2])).tolist())
+    classes = int(rng.integers(1, rng.choice([5, 20])))
+    logits, dtype, axis = random_logits(rng, batch_shape, classes)
+    options = random_options(rng, batch_shape, classes) | {"axis": axis}
+    targets = harden(rng, batch_shape, dtype, random_targets(rng, logits, options), options)
+    return scatter(rng, logits.astype(dtype)), scatter(rng, targets), options
+
+
+def check_linear_problem(linear_xent, rng, **fixed):
+    """Checks a call like `fused_linear_xent` on a layer whose logits are exact in every type."""
+    batch_shape = [(), (rng.integers(5),), (rng.integers(5, 40),), rng.integers(1, 6, 2)]
+    batch_shape = tuple(map(int, batch_shape[rng.choice(4, p=[0.05, 0.25, 0.4, 0.3])]))
+    features, classes = int(rng.integers(1, 16)), int(rng.integers(1, rng.choice([6, 70])))
+    dtype, unit = FLOAT_TYPES[rng.integers(4)], rng.choice([1 / 32, 1 / 4, 1])
+    x = rng.integers(-2, 3, (*batch_shape, features)) / 2
+    w = rng.integers(-4, 5, (classes, features)) * 2 * unit
+    bias = rng.integers(-8, 9, classes) * unit if rng.random() < 0.6 else None
+    if rng.random() < 0.15:
+        x[rng.random(batch_shape) < 0.1] = np.nan
+    if bias is not None and rng.random() < 0.15:
+        bias[rng.random(classes) < 0.2] = -np.inf
+
+    options = random_options(rng, batch_shape, classes) | fixed
+    options.pop("extras", None)
+    if rng.random() < 0.7:
+        options["chunk_size"] = int(rng.integers(1, rng.choice([4, 50])))
+    targets = random_targets(rng, x @ w.T + (0 if bias is None else bias), options)
+    targets = scatter(rng, harden(rng, batch_shape, dtype, targets, options))
+    x, w, bias = (a if a is None else scatter(rng, a.astype(dtype)) for a in (x, w, bias))
+    result = linear_xent(x, w, targets, linear_bias=bias, **options)
+    assert_linear_matches_reference(result, x, w, bias, targets, **options)
+
+
+@contextlib.contextmanager
+def seeded(seed):
+    """Gives a generator, and names its seed in any failure."""
     try:
-        check_random_problem(xent, rng, tuple(shape[: 1 if classes > 300 else 3]), classes)
-    except AssertionError as error:
+        yield np.random.default_rng(seed)
+    except Exception as error:
         error.add_note(f"seed {seed}")
         raise
+
+
+def check_seed(xent, seed):
+    with seeded(seed) as rng:
+        classes = int(rng.integers(1, rng.choice([6, 40, 300, 9000], p=[0.3, 0.4, 0.27, 0.03])))
+        shape = (
+            rng.integers(8, size=rng.integers(4))
+            if classes > 40 or seed % 7
+            else rng.integers(600, size=1)
+        )
+        check_random_problem(xent, rng, tuple(shape[: 1 if classes > 300 else 3]), classes)
 
 
 if __name__ == "__main__":

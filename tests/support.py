@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -106,40 +107,105 @@ def bounds(dtype):
     return 1e-5, float(np.finfo(np.float32).tiny)
 
 
-def assert_matches_reference(result, logits, targets, **options):
+def numpy_reference(logits, targets, **options):
+    return fused_xent.fused_softmax_xent(logits, targets, **options, backend="numpy")
+
+
+class Allowances(NamedTuple):
+    """The accuracy table's relative bound, and what cancelling and flushed terms add to it."""
+
+    relative: float
+    loss: np.ndarray
+    grad: np.ndarray
+    hessian: np.ndarray
+    logsumexp: np.ndarray
+    entropy: float
+
+
+@np.errstate(all="ignore")
+def allowances(logits, targets, options):
+    exact, temperature = np.asarray(logits, np.float64), options.get("temperature", 1)
+    relative, flushed = bounds(logits.dtype)
+    flushed *= exact.shape[options.get("axis", -1)]
+    if options.get("softcap"):
+        relative += 8 * np.finfo(loss_type(logits.dtype)).eps * options["softcap"] / temperature
+    loss_terms, gradient_terms, lse_terms = _term_sizes(exact, targets, options)
+    gradient_terms = relative * gradient_terms / temperature
+    # A term is flushed before it is scaled.
+    flushed_gradient = flushed * _row_scales(exact, targets, options)
+    return Allowances(
+        relative,
+        loss=relative * loss_terms + flushed,
+        grad=gradient_terms * abs(options.get("grad_scale", 1)) + flushed_gradient,
+        hessian=gradient_terms / temperature + flushed_gradient / min(temperature, 1),
+        logsumexp=relative * lse_terms + flushed,
+        entropy=flushed * 1000,
+    )
+
+
+def loss_type(dtype):
+    return np.float64 if dtype.itemsize == 8 else np.float32
+
+
+def assert_matches_reference(result, logits, targets, reference=numpy_reference, **options):
     """Holds a result to the accuracy table, against the reference on the same stored values."""
     options = {name: value for name, value in options.items() if name not in ("out", "backend")}
     axis, extras = options.get("axis", -1), options.get("extras", ())
-    exact = np.asarray(logits, np.float64)
-    want = fused_xent.fused_softmax_xent(exact, targets, **options, backend="numpy")
-    relative, flushed = bounds(logits.dtype)
-    flushed *= exact.shape[axis]
+    want = reference(np.asarray(logits, np.float64), targets, **options)
+    allowed = allowances(logits, targets, options)
+    relative = allowed.relative
     assert result.grad.dtype == logits.dtype.newbyteorder("=")
-    assert result.loss.dtype == (np.float64 if logits.dtype.itemsize == 8 else np.float32)
+    assert result.loss.dtype == loss_type(logits.dtype)
 
     with np.errstate(all="ignore"):
-        temperature = options.get("temperature", 1)
-        if options.get("softcap"):
-            ulp = np.finfo(result.loss.dtype).eps
-            relative += 8 * ulp * options["softcap"] / temperature
-        loss_terms, gradient_terms, lse_terms = _term_sizes(exact, targets, options)
-        assert_values_close(result.loss, want.loss, relative, relative * loss_terms + flushed)
-        gradient_terms = relative * gradient_terms / temperature
-        # A term is flushed before it is scaled.
-        flushed_gradient = flushed * _row_scales(exact, targets, options)
-        scaled_terms = gradient_terms * abs(options.get("grad_scale", 1)) + flushed_gradient
-        assert_rows_close(result.grad, want.grad, relative, scaled_terms, axis)
+        assert_values_close(result.loss, want.loss, relative, allowed.loss)
+        assert_rows_close(result.grad, want.grad, relative, allowed.grad, axis)
         if "hessian" in extras:
-            allowance = gradient_terms / temperature + flushed_gradient / min(temperature, 1)
-            assert_rows_close(result.hessian, want.hessian, relative, allowance, axis)
+            assert_rows_close(result.hessian, want.hessian, relative, allowed.hessian, axis)
         if "logsumexp" in extras:
-            assert_values_close(
-                result.logsumexp, want.logsumexp, relative, relative * lse_terms + flushed
-            )
+            assert_values_close(result.logsumexp, want.logsumexp, relative, allowed.logsumexp)
     if "entropy" in extras:
-        assert_values_close(result.entropy, want.entropy, relative, flushed * 1000)
+        assert_values_close(result.entropy, want.entropy, relative, allowed.entropy)
     if "prediction" in extras:
         assert_same_bits(result.prediction, want.prediction)
+
+
+@np.errstate(all="ignore")
+def assert_linear_matches_reference(result, x, linear_weight, linear_bias, targets, **options):
+    """Holds the loss and the three gradients of a layer whose logits are exact to the table.
+
+    Each row of the logits' gradient has its bound, and the chain rule carries that onwards.
+    """
+    options.pop("chunk_size", None)
+    loss, grad_x, grad_weight, grad_bias = result
+    dtype, (classes, features) = x.dtype, linear_weight.shape
+    x, w = x.astype(np.float64), linear_weight.astype(np.float64)
+    logits = x @ w.T + (0 if linear_bias is None else linear_bias.astype(np.float64))
+    np.testing.assert_array_equal(logits.astype(dtype).astype(np.float64), logits)
+    want = numpy_reference(logits, targets, **options)
+    allowed = allowances(logits.astype(dtype), targets, options)
+    assert loss.dtype == loss_type(dtype)
+    assert_values_close(loss, want.loss, allowed.relative, allowed.loss)
+
+    sizes = _norms(want.grad, -1)
+    errors = allowed.relative * sizes + allowed.grad
+    if dtype.itemsize == 2:
+        # A product in a half type rounds its operand once, and its result once.
+        info = ml_dtypes.finfo(dtype)
+        errors = errors + float(info.eps) * sizes + classes**0.5 * float(info.smallest_subnormal)
+    # NaN in a row's input spreads only through that row's gradient, and so only if it is counted.
+    rows, grad = np.nan_to_num(x).reshape(-1, features), want.grad.reshape(-1, classes)
+    assert grad_x.dtype == grad_weight.dtype == dtype
+    assert_rows_close(grad_x, want.grad @ w, 0, errors * np.linalg.norm(w, 2))
+    assert grad_weight.shape == w.shape
+    assert_rows_close(
+        grad_weight.ravel(), (grad.T @ rows).ravel(), 0, errors.ravel() @ _norms(rows, -1)
+    )
+    if linear_bias is None:
+        assert grad_bias is None
+    else:
+        assert grad_bias.dtype == dtype
+        assert_rows_close(grad_bias, grad.sum(0), 0, errors.sum())
 
 
 def _row_scales(x, targets, options):
@@ -203,9 +269,9 @@ def _divisor(x, targets, options):
     return shares[counted].sum()
 
 
-def check(xent, logits, targets, **options):
+def check(xent, logits, targets, reference=numpy_reference, **options):
     """Runs a call and holds it to the reference."""
     before = logits.copy()
     result = xent(logits, targets, **options)
-    assert_matches_reference(result, before, targets, **options)
+    assert_matches_reference(result, before, targets, reference, **options)
     return result

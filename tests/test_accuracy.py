@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fused_xent
+from exact import exact_row
 from support import (
     BFLOAT16,
     FLOAT_TYPES,
@@ -19,30 +20,6 @@ from support import (
     check,
     soft_targets,
 )
-
-mpmath.mp.dps = 400  # enough to see exp(-700) beside 1
-
-
-def exact_row(x, q, weight=None, label_smoothing=0, temperature=1, softcap=None, z_loss=0):
-    """The formulas as written, for one row."""
-    number = mpmath.mpf
-    x, eps = [number(float(v)) for v in x], number(label_smoothing)
-    w = [1] * len(x) if weight is None else weight
-    z = [(softcap * mpmath.tanh(v / softcap) if softcap else v) / temperature for v in x]
-    slope = [(mpmath.sech(v / softcap) ** 2 if softcap else number(1)) / temperature for v in x]
-    lse = mpmath.log(sum(mpmath.exp(v) for v in z))
-    p = [mpmath.exp(v - lse) for v in z]
-    a = [number(wc) * ((1 - eps) * number(qc) + eps / len(x)) for wc, qc in zip(w, q, strict=True)]
-    pull = sum(a) + 2 * z_loss * lse
-    found = {
-        "loss": sum(ac * (lse - v) for ac, v in zip(a, z, strict=True)) + z_loss * lse**2,
-        "grad": [(pc * pull - ac) * d for pc, ac, d in zip(p, a, slope, strict=True)],
-        "hessian": [
-            (pc * (1 - pc) * pull + 2 * z_loss * pc**2) / number(temperature) ** 2 for pc in p
-        ],
-        "entropy": sum(pc * (lse - v) for pc, v in zip(p, z, strict=True)),
-    }
-    return {name: np.array(value, np.float64) for name, value in found.items()}
 
 
 def hard_rows(classes, dtype, temperature):

@@ -1,9 +1,11 @@
+import functools
 import tracemalloc
 
 import numpy as np
 import pytest
 
 from fused_xent import LabelError, fused_linear_xent
+from random_problems import check_linear_problem, seeded
 from support import FLOAT_TYPES, soft_targets
 
 
@@ -72,6 +74,28 @@ def test_the_size_of_the_row_weights_cancels_in_a_mean(size):
     x, w, _, labels = layer("float32")
     got = fused_linear_xent(x, w, labels, sample_weight=np.full(labels.shape, size), chunk_size=4)
     assert got.loss == pytest.approx(fused_linear_xent(x, w, labels).loss, rel=1e-6)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 7])
+@pytest.mark.parametrize("negative", ["sample_weight", "weight"])
+def test_weights_with_a_negative_total(xent, backend, chunk_size, negative):
+    x, w, b, labels = layer()
+    weights = {"sample_weight": np.arange(33).reshape(3, 11) % 5 - 3, "weight": 2 - np.arange(13)}
+    options = {negative: weights[negative]}
+    got = fused_linear_xent(
+        x, w, labels, linear_bias=b, chunk_size=chunk_size, backend=backend, **options
+    )
+    loss, grad = xent(x @ w.T + b, labels, **options)
+    for ours, want in zip(
+        got, [loss, grad @ w, np.einsum("btc,btf->cf", grad, x), grad.sum((0, 1))], strict=True
+    ):
+        np.testing.assert_allclose(ours, want, rtol=1e-12, atol=1e-14, strict=True)
+
+
+def test_random_problems(backend):
+    for seed in range(250):
+        with seeded(seed) as rng:
+            check_linear_problem(functools.partial(fused_linear_xent, backend=backend), rng)
 
 
 def test_bad_arguments_are_named():

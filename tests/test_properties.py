@@ -3,8 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from random_problems import check_random_problem, check_seed
-from support import check
+from exact import exact_xent
+from random_problems import check_random_problem, check_seed, hard_problem, seeded
+from support import check, numpy_reference
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -12,6 +13,20 @@ seeds = st.integers(0, 2**32 - 1)
 def test_a_slice_of_the_long_run(xent):
     for seed in range(500):
         check_seed(xent, seed)
+
+
+def test_the_reference_matches_the_exact_formulas():
+    for seed in range(500):
+        with seeded(seed) as rng:
+            logits, targets, options = hard_problem(rng)
+            check(numpy_reference, logits, targets, reference=exact_xent, **options)
+
+
+def test_any_label_type_and_awkward_weights_match_the_reference(xent):
+    for seed in range(300):
+        with seeded(seed) as rng:
+            logits, targets, options = hard_problem(rng)
+            check(xent, logits, targets, **options)
 
 
 @settings(max_examples=300)
