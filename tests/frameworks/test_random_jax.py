@@ -1,0 +1,64 @@
+"""Random problems through the JAX adapter, held to the accuracy table."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from random_problems import harden, random_logits, random_targets, seeded
+from support import check
+
+jax = pytest.importorskip("jax")
+
+import jax.numpy as jnp
+
+from fused_xent.jax import softmax_cross_entropy, softmax_cross_entropy_with_integer_labels
+
+
+def reverse(losses_of, logits, upstream):
+    losses, pull_back = jax.vjp(losses_of, logits)
+    return losses, pull_back(upstream.astype(losses.dtype))[0]
+
+
+def under_a_second_derivative(losses_of, logits, upstream):
+    """This gradient comes from JAX operations, as it does on other platforms."""
+    return jax.jvp(lambda x: reverse(losses_of, x, upstream), [logits], [jnp.ones_like(logits)])[0]
+
+
+def make_xent(way):
+    """The upstream gradient stands for the row weights, and 0 there for an ignored label."""
+
+    @jax.jit(static_argnums=3)
+    def run(logits, targets, upstream, axis):
+        soft = targets.shape == logits.shape
+        function = softmax_cross_entropy if soft else softmax_cross_entropy_with_integer_labels
+        return way(lambda x: function(x, targets, axis), logits, upstream)
+
+    def xent(logits, targets, sample_weight, axis, reduction, ignore_index=None):
+        if ignore_index is not None:
+            sample_weight = np.where(targets.astype(int) == ignore_index, 0, sample_weight)
+        losses, grad = map(np.asarray, run(logits, targets, sample_weight, axis))
+        losses = np.where(sample_weight == 0, 0, losses) * sample_weight.astype(losses.dtype)
+        return SimpleNamespace(loss=losses, grad=grad)
+
+    return xent
+
+
+@pytest.mark.parametrize(
+    ("way", "seeds"), [(reverse, range(24)), (under_a_second_derivative, range(24, 36))]
+)
+def test_random_problems(way, seeds):
+    xent = make_xent(way)
+    for seed in seeds:
+        with seeded(seed) as rng, jax.enable_x64():
+            batch_shape = tuple(rng.integers(1, 12, rng.choice([0, 1, 1, 2, 2])).tolist())
+            logits, dtype, axis = random_logits(rng, batch_shape, int(rng.integers(1, 40)))
+            rows = np.array(rng.choice([0, 0.25, 1, -2], batch_shape))
+            options = {"axis": axis, "reduction": "none", "sample_weight": rows}
+            targets = harden(rng, batch_shape, dtype, random_targets(rng, logits, options), options)
+            if targets.shape == batch_shape and targets.dtype.kind not in "iu":
+                targets = targets.astype(np.int32)
+            # Each compilation serves several sets of values.
+            for _ in range(5):
+                logits = rng.permuted(logits)
+                check(xent, logits.astype(dtype), targets, **options)
