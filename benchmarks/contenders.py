@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fused_xent
-from fused_xent._tensors import like, view_of_torch
+from fused_xent._inputs.tensors import to_library_of, view_of_torch
 
 THREADS = fused_xent.get_num_threads()
 TORCH_EAGER = "torch, huge pages" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else "torch"
@@ -21,7 +21,7 @@ def ours(logits, targets, **options):
 def torch_step(logits, targets, compiled=False, loss_function=None):
     torch = pytest.importorskip("torch")
     torch.set_num_threads(THREADS)
-    x, y = (like(torch.empty(0), array) for array in (logits, targets))
+    x, y = (to_library_of(torch.empty(0), array) for array in (logits, targets))
     x.requires_grad_()
     loss_function = loss_function or torch.nn.functional.cross_entropy
     if compiled:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 
 from fused_xent import entropy, log_softmax, logsumexp, softmax
 from support import FLOAT_TYPES, WIDTHS, assert_rows_close, assert_values_close, batch, bounds
@@ -49,7 +50,7 @@ def test_entropy_in_nats_and_bits():
     p = softmax(batch(6, 20)[0].reshape(2, 3, 20), axis=1)
     assert entropy(p, axis=1).dtype == np.float32
     np.testing.assert_allclose(
-        entropy(p, axis=1), scipy.special.entr(p.astype(float)).sum(1), rtol=1e-6
+        entropy(p, axis=1), scipy.stats.entropy(p.astype(float), axis=1), rtol=1e-6
     )
     assert np.isnan(entropy([np.nan, 1]))
 

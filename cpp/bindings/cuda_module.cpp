@@ -4,7 +4,7 @@
 
 namespace {
 
-void enqueue(const py::tuple& given, int device, std::uintptr_t stream, py::handle workspace,
+void enqueue(py::handle given, int device, std::uintptr_t stream, py::handle workspace,
              py::handle loss, py::handle normalizer, py::handle grad_scale) {
   using namespace fused_xent;
   const Problem problem = read_problem(given);

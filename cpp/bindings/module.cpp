@@ -7,30 +7,42 @@ using namespace fused_xent;
 
 namespace {
 
-template <double (*call)(const Problem&)>
-double call_with_problem(const py::tuple& given, int threads) {
-  Problem problem = read_problem(given);
-  problem.threads = threads;
-  double result = 0;
-  without_gil([&] { result = call(problem); });
-  return result;
+double evaluate_problem(py::handle given) {
+  const StagedProblem problem = read_problem(given);
+  double loss = 0;
+  without_gil([&] { loss = evaluate_stages(problem); });
+  return loss;
+}
+
+double scan_problem(py::handle given, py::handle row_weights) {
+  const StagedProblem problem = read_problem(given);
+  double *const weights = static_cast<double*>(data_of(row_weights)), denominator = 0;
+  without_gil([&] { denominator = scan(problem, weights); });
+  return denominator;
+}
+
+void measure_problem(py::handle given, py::handle statistics) {
+  StagedProblem problem = read_problem(given);
+  problem.measured = static_cast<Statistics*>(data_of(statistics));
+  without_gil([&] { evaluate_stages(problem); });
 }
 
 void translate_bad_label(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const BadLabel& bad) {
-    py::set_error(py::module_::import("fused_xent._problem").attr("BadRowError"),
+    py::set_error(py::module_::import("fused_xent._backends.protocol").attr("BadRowError"),
                   py::int_(bad.row));
   }
 }
 
 }  // namespace
 
-PYBIND11_MODULE(_xent_core, module) {
+PYBIND11_MODULE(_xent_core, module, py::mod_gil_not_used()) {
   py::register_local_exception_translator(translate_bad_label);
-  module.def("evaluate", call_with_problem<evaluate>);
-  module.def("denominator", call_with_problem<denominator>);
+  module.def("evaluate", evaluate_problem);
+  module.def("scan", scan_problem);
+  module.def("measure", measure_problem);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", instruction_set);
   module.def("use_instruction_set", use_instruction_set);

@@ -1,26 +1,25 @@
-// From the Problem of fused_xent/_problem.py, whose arguments are already checked, to the core's.
+// From the Problem of _backends/protocol.py, whose arguments are already checked, to the core's.
 #pragma once
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
-#include "fused_xent/fused_xent.h"
+#include <atomic>
+
+#include "core/stages.h"
 
 namespace py = pybind11;
 
 namespace fused_xent {
 
-// Reads a named tuple's fields in order, which costs a fraction of reading them by name.
-class Fields {
- public:
-  explicit Fields(py::handle tuple) : tuple_(tuple) {}
-  py::handle next() { return PyTuple_GET_ITEM(tuple_.ptr(), at_++); }
-
- private:
-  py::handle tuple_;
-  Py_ssize_t at_ = 0;
-};
+// An attribute by a name that is interned once, which makes the look-up several times as fast.
+#define FX_FIELD(owner, name)                                    \
+  [](py::handle object) -> py::object {                          \
+    static std::atomic<PyObject*> interned{nullptr};             \
+    if (!interned) interned = PyUnicode_InternFromString(#name); \
+    return py::getattr(object, py::handle(interned.load()));     \
+  }(owner)
 
 inline py::array as_array(py::handle given) { return py::reinterpret_borrow<py::array>(given); }
 
@@ -64,15 +63,18 @@ void read_matrix(py::handle given, BasicMatrix<Void>& matrix) {
   matrix.axes = std::max(axes, 1);
 }
 
-inline void read_options(Fields fields, Problem& problem) {
-  const py::handle ignore_index = fields.next();
-  problem.has_ignore_index = !ignore_index.is_none();
-  if (problem.has_ignore_index) problem.ignore_index = ignore_index.cast<std::int64_t>();
-  problem.reduction = static_cast<Reduction>(fields.next().cast<int>());
-  for (double* option : {&problem.label_smoothing, &problem.normalizer, &problem.temperature,
-                         &problem.softcap, &problem.z_loss, &problem.grad_scale}) {
-    if (const py::handle value = fields.next(); !value.is_none()) *option = value.cast<double>();
-  }
+// Leaves `to` as it is for None.
+template <class T>
+bool read_number(py::handle given, T& to) {
+  if (!given.is_none()) to = given.cast<T>();
+  return !given.is_none();
+}
+
+inline void read_loss(py::handle loss, Problem& problem) {
+  read_number(FX_FIELD(loss, label_smoothing), problem.label_smoothing);
+  read_number(FX_FIELD(loss, temperature), problem.temperature);
+  read_number(FX_FIELD(loss, softcap), problem.softcap);
+  read_number(FX_FIELD(loss, z_loss), problem.z_loss);
 }
 
 // Runs `work` without the GIL. At exit, Python ends a daemon thread that asks for it back, by
@@ -94,26 +96,38 @@ void without_gil(Work work) {
   if (failure) std::rethrow_exception(failure);
 }
 
-// The tuple keeps the arrays alive.
-inline Problem read_problem(const py::tuple& given) {
-  Fields fields(given);
-  Problem problem;
-  const py::array logits = as_array(fields.next());
+// `given` keeps the arrays alive.
+inline StagedProblem read_problem(py::handle given) {
+  StagedProblem problem;
+  const py::array logits = as_array(FX_FIELD(given, logits));
   problem.classes = logits.shape(logits.ndim() - 1);
   problem.rows = logits.size() / problem.classes;
   read_matrix(logits, problem.logits);
-  problem.labels = column_of(fields.next());
-  read_matrix(fields.next(), problem.probabilities);
-  problem.class_weight = static_cast<const double*>(data_of(fields.next()));
-  problem.row_weight = column_of(fields.next());
-  read_options(Fields(fields.next()), problem);
-  problem.output = static_cast<Output>(fields.next().cast<int>());
-  read_matrix(fields.next(), problem.out);
-  read_matrix(fields.next(), problem.hessian);
-  problem.row_loss = data_of(fields.next());
-  problem.logsumexp = data_of(fields.next());
-  problem.entropy = data_of(fields.next());
-  problem.prediction = static_cast<std::int64_t*>(data_of(fields.next()));
+  problem.labels = column_of(FX_FIELD(given, labels));
+  problem.has_ignore_index = read_number(FX_FIELD(given, ignore_index), problem.ignore_index);
+  read_matrix(FX_FIELD(given, probabilities), problem.probabilities);
+  problem.class_weight = static_cast<const double*>(data_of(FX_FIELD(given, weight)));
+  problem.row_weight = column_of(FX_FIELD(given, sample_weight));
+  if (const py::object shard = FX_FIELD(given, shard); !shard.is_none()) {
+    read_number(FX_FIELD(shard, first_class), problem.first_class);
+    problem.other_classes = FX_FIELD(shard, all_classes).cast<std::int64_t>() - problem.classes;
+  }
+  problem.statistics = static_cast<const Statistics*>(data_of(FX_FIELD(given, statistics)));
+
+  read_loss(FX_FIELD(given, loss), problem);
+  read_number(FX_FIELD(given, divisor), problem.normalizer);
+  read_number(FX_FIELD(given, grad_scale), problem.grad_scale);
+  read_number(FX_FIELD(given, threads), problem.threads);
+
+  if (const py::object form = FX_FIELD(given, softmax_form); !form.is_none())
+    problem.output = form.cast<std::string>() == "softmax" ? Output::softmax : Output::log_softmax;
+  read_matrix(FX_FIELD(given, out), problem.out);
+  read_matrix(FX_FIELD(given, hessian), problem.hessian);
+  problem.row_loss = data_of(FX_FIELD(given, row_loss));
+  if (problem.row_loss) problem.reduction = Reduction::none;
+  problem.logsumexp = data_of(FX_FIELD(given, logsumexp));
+  problem.entropy = data_of(FX_FIELD(given, entropy));
+  problem.prediction = static_cast<std::int64_t*>(data_of(FX_FIELD(given, prediction)));
   return problem;
 }
 

@@ -60,32 +60,34 @@ void check(const Problem& problem) {
   }
 }
 
-double checked_scan(const Kernels& kernels, const Problem& problem) {
+double checked_scan(const StagedProblem& problem, double* row_weights) {
   check(problem);
-  const LabelScan scan = kernels.scan(problem);
-  if (scan.bad_row >= 0) throw BadLabel(scan.bad_row);
-  return scan.denominator;
+  const LabelScan found = active().scan(problem, row_weights);
+  if (found.bad_row >= 0) throw BadLabel(found.bad_row);
+  return found.denominator;
 }
 
 }  // namespace
 
-double evaluate(const Problem& problem) {
+double evaluate_stages(const StagedProblem& problem) {
   const FloatMode mode;
-  const Kernels& kernels = active();
-  double divisor = checked_scan(kernels, problem);
+  double divisor = checked_scan(problem, nullptr);
   if (problem.normalizer >= 0) divisor = problem.normalizer;
   if (problem.reduction != Reduction::mean) divisor = 1;
-  const double total = kernels.run(problem, divisor);
+  const double total = active().run(problem, divisor);
   // Volatile keeps the arithmetic ahead of the change back to the caller's mode.
   volatile double loss = divisor == 0 ? std::numeric_limits<double>::quiet_NaN() : total / divisor;
   if (problem.logits.type != Type::float64) loss = static_cast<float>(loss);
   return loss;
 }
 
-double denominator(const Problem& problem) {
+double scan(const StagedProblem& problem, double* row_weights) {
   const FloatMode mode;
-  return checked_scan(active(), problem);
+  return checked_scan(problem, row_weights);
 }
+
+double evaluate(const Problem& problem) { return evaluate_stages({problem}); }
+double denominator(const Problem& problem) { return scan({problem}, nullptr); }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

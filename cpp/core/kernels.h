@@ -1,7 +1,7 @@
 // The boundary between the baseline code and the kernels, which are built once per instruction set.
 #pragma once
 
-#include "fused_xent/fused_xent.h"
+#include "core/stages.h"
 
 namespace fused_xent {
 
@@ -12,9 +12,9 @@ struct LabelScan {
 
 struct Kernels {
   const char* name;
-  LabelScan (*scan)(const Problem&);
+  LabelScan (*scan)(const StagedProblem&, double* row_weights);
   // Returns the sum of the rows' losses. Derivatives are divided by `divisor`; 0 makes them 0.
-  double (*run)(const Problem&, double divisor);
+  double (*run)(const StagedProblem&, double divisor);
 };
 
 namespace portable {

@@ -28,21 +28,21 @@ bool spin_until(Condition met) {
   return true;
 }
 
-// The caller offers seats, and withdraws the empty ones when the work runs out. So it waits only
-// for workers that have started, never for one that the scheduler has yet to run.
+// The caller opens a slot for each worker it wants, and closes those still open when the work runs
+// out. So it waits only for workers that have started, never for one that is yet to be scheduled.
 class Pool {
  public:
   bool try_run(const Job& job) {
     if (taken_.exchange(true)) return false;
-    const int offered = hire(job.threads - 1);
+    const int offered = start_workers(job.threads - 1);
     job_ = &job;
     next_ = 0;
     finished_ = 0;
-    seats_ = offered;
+    open_slots_ = offered;
     for (int woken = workers_ - sleeping_; woken < offered; ++woken) notify(offer_);
     work(0);
-    const int seated = offered - seats_.exchange(0);
-    const auto all_finished = [&] { return finished_ == seated; };
+    const int joined = offered - open_slots_.exchange(0);
+    const auto all_finished = [&] { return finished_ == joined; };
     if (!spin_until(all_finished)) {
       // Sleeping frees this core for a worker that was preempted on another.
       std::unique_lock lock(mutex_);
@@ -53,7 +53,7 @@ class Pool {
   }
 
  private:
-  int hire(int wanted) {
+  int start_workers(int wanted) {
     try {
       for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
     } catch (const std::exception&) {
@@ -70,13 +70,13 @@ class Pool {
   }
 
   // Ranges shrink as the work runs out, so that the threads finish together.
-  void work(int seat) {
+  void work(int slot) {
     const Job& job = *job_;
     for (std::int64_t begin = next_; begin < job.count;) {
       const std::int64_t share = (job.count - begin) / (2 * job.threads);
       const std::int64_t end = std::min(job.count, begin + std::clamp(share, job.least, job.most));
       if (!next_.compare_exchange_weak(begin, end)) continue;
-      job.run(job.context, begin, end, seat);
+      job.run(job.context, begin, end, slot);
       begin = next_;
     }
   }
@@ -84,15 +84,15 @@ class Pool {
   [[noreturn]] void serve() {
     const FloatMode mode;
     for (;;) {
-      if (!spin_until([&] { return seats_ > 0; })) {
+      if (!spin_until([&] { return open_slots_ > 0; })) {
         std::unique_lock lock(mutex_);
         ++sleeping_;
-        if (seats_ == 0) offer_.wait(lock);
+        if (open_slots_ == 0) offer_.wait(lock);
         --sleeping_;
       }
-      int seat = seats_;
-      if (seat == 0 || !seats_.compare_exchange_strong(seat, seat - 1)) continue;
-      work(seat);
+      int slot = open_slots_;
+      if (slot == 0 || !open_slots_.compare_exchange_strong(slot, slot - 1)) continue;
+      work(slot);
       ++finished_;
       notify(done_);
     }
@@ -102,7 +102,7 @@ class Pool {
   int workers_ = 0;
   const Job* job_ = nullptr;
   alignas(64) std::atomic<std::int64_t> next_{0};
-  alignas(64) std::atomic<int> seats_{0};
+  alignas(64) std::atomic<int> open_slots_{0};
   std::atomic<int> finished_{0}, sleeping_{0};
   std::mutex mutex_;
   std::condition_variable offer_, done_;

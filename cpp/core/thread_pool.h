@@ -8,8 +8,8 @@ namespace fused_xent {
 struct Job {
   std::int64_t count, least, most;
   int threads;
-  // `seat` is below `threads`, and no two threads hold the same one. Must not throw.
-  void (*run)(const void* context, std::int64_t begin, std::int64_t end, int seat);
+  // `slot` is below `threads`, and no two threads hold the same one. Must not throw.
+  void (*run)(const void* context, std::int64_t begin, std::int64_t end, int slot);
   const void* context;
 };
 
@@ -19,8 +19,8 @@ void run_job(const Job& job);
 template <class Body>
 void parallel_for(std::int64_t count, std::int64_t least, std::int64_t most, int threads,
                   const Body& body) {
-  auto run = [](const void* context, std::int64_t begin, std::int64_t end, int seat) {
-    (*static_cast<const Body*>(context))(begin, end, seat);
+  auto run = [](const void* context, std::int64_t begin, std::int64_t end, int slot) {
+    (*static_cast<const Body*>(context))(begin, end, slot);
   };
   if (threads <= 1 || count <= least) return body(std::int64_t{0}, count, 0);
   run_job(Job{count, least, most, threads, run, &body});

@@ -29,8 +29,8 @@ double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
   const Buffer<double> losses(groups);
   const Index cost = rows * (problem.classes + kRowCost);
   parallel_for(groups, divide_up(kLeastClaim, cost), divide_up(kMostClaim, cost), threads,
-               [&](Index begin, Index end, int seat) {
-                 Kernel kernel(plan, rows, scratch.get() + seat * scratch_size, threads_per_row);
+               [&](Index begin, Index end, int slot) {
+                 Kernel kernel(plan, rows, scratch.get() + slot * scratch_size, threads_per_row);
                  for (Index group = begin; group < end; ++group) {
                    const Index first = group * rows;
                    losses.get()[group] = kernel.run(first, lesser(rows, problem.rows - first));
@@ -50,7 +50,7 @@ bool suits_lanes(const Problem& problem) {
 }
 
 template <class T>
-double run_in(const Problem& problem, double divisor) {
+double run_in(const StagedProblem& problem, double divisor) {
   const Plan<T> plan(problem, divisor);
   const Index worthwhile = problem.rows * (problem.classes + kRowCost) / kElementsPerThread;
   const int threads = static_cast<int>(greater(1, lesser(problem.threads, worthwhile)));
@@ -64,7 +64,7 @@ double run_in(const Problem& problem, double divisor) {
   return run_groups<LongRowKernel<T>>(plan, threads, 1);
 }
 
-double run(const Problem& problem, double divisor) {
+double run(const StagedProblem& problem, double divisor) {
   if (problem.rows == 0) return 0;
   return float_suffices(problem) ? run_in<float>(problem, divisor)
                                  : run_in<double>(problem, divisor);

@@ -20,12 +20,12 @@ struct EveryOther {
 };
 
 template <class Label, class I>
-void decode_labels(const Problem& problem, Index first, Index n, I* __restrict classes) {
+void decode_labels(const StagedProblem& problem, Index first, Index n, I* __restrict classes) {
   const Label* labels = static_cast<const Label*>(problem.labels.data) + first;
   // A type that holds every label and every class exactly. Narrow lanes are faster.
   using Wide = std::conditional_t<std::is_integral_v<Label>,
                                   std::conditional_t<sizeof(I) == 4, Label, Index>, double>;
-  const Wide end = static_cast<Wide>(problem.classes);
+  const Wide end = static_cast<Wide>(problem.all_classes());
   const Wide ignored = static_cast<Wide>(problem.ignore_index);
   const bool ignores =
       problem.has_ignore_index && static_cast<__int128>(ignored) == problem.ignore_index;
@@ -62,7 +62,7 @@ void decode_labels(const Problem& problem, Index first, Index n, I* __restrict c
 
 // Each row's class, kNotCounted or kBadLabel. Without labels every row counts, as class 0.
 template <class I>
-void read_labels(const Problem& problem, Index first, Index n, I* classes) {
+void read_labels(const StagedProblem& problem, Index first, Index n, I* classes) {
   if (!problem.labels.data) {
     for (Index i = 0; i < n; ++i) classes[i] = 0;
     return;
@@ -79,7 +79,7 @@ void read_labels(const Problem& problem, Index first, Index n, I* classes) {
   }
 }
 
-inline void read_row_weights(const Problem& problem, Index first, Index n, double* weights) {
+inline void read_row_weights(const StagedProblem& problem, Index first, Index n, double* weights) {
   const Column& column = problem.row_weight;
   if (column.data)
     return load(column.type, advance(column.data, column.type, first), 1, n, weights);
@@ -89,7 +89,7 @@ inline void read_row_weights(const Problem& problem, Index first, Index n, doubl
 constexpr Index kScanRows = 1024;
 
 template <class I>
-LabelScan scan_rows(const Problem& problem, Index first, Index n) {
+LabelScan scan_rows(const StagedProblem& problem, Index first, Index n, double* row_weights) {
   I classes[kScanRows];
   read_labels(problem, first, n, classes);
   I counted = 0, bad = 0;
@@ -98,22 +98,25 @@ LabelScan scan_rows(const Problem& problem, Index first, Index n) {
     if (classes[i] == kBadLabel) return {0, first + i};
   }
   const double* class_weight = problem.labels.data ? problem.class_weight : nullptr;
-  if (!class_weight && !problem.row_weight.data) return {static_cast<double>(counted), -1};
+  if (!class_weight && !problem.row_weight.data && !row_weights)
+    return {static_cast<double>(counted), -1};
 
   double weights[kScanRows];
   read_row_weights(problem, first, n, weights);
   for (Index i = 0; i < n; ++i) weights[i] = classes[i] >= 0 ? weights[i] : 0;
+  if (row_weights) copy_strided(weights, 1, n, row_weights + first, 1);
   if (class_weight) {
     for (Index i = 0; i < n; ++i) weights[i] *= weights[i] == 0 ? 0 : class_weight[classes[i]];
   }
   return {sum(weights, n), -1};
 }
 
-inline LabelScan scan(const Problem& problem) {
+inline LabelScan scan(const StagedProblem& problem, double* row_weights) {
   const auto scan_part = [&](Index part) {
     const Index first = part * kScanRows, n = lesser(kScanRows, problem.rows - first);
-    return problem.classes <= INT32_MAX ? scan_rows<std::int32_t>(problem, first, n)
-                                        : scan_rows<std::int64_t>(problem, first, n);
+    return problem.all_classes() <= INT32_MAX
+               ? scan_rows<std::int32_t>(problem, first, n, row_weights)
+               : scan_rows<std::int64_t>(problem, first, n, row_weights);
   };
   const Index parts = divide_up(problem.rows, kScanRows);
   if (parts == 1) return scan_part(0);

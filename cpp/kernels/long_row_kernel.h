@@ -17,7 +17,8 @@ class LongRowKernel {
 
   struct Block {
     Sums<T, 1> sums;
-    T to_row, best;
+    RowPart<T> part;
+    T best;
     Int<T> best_class;
   };
 
@@ -46,7 +47,9 @@ class LongRowKernel {
   // Returns the row's loss.
   double run(Index row, Index) {
     rows_ = group_.template open<1>(row, 1);
+    if (problem_.statistics && !problem_.out.data) return group_.finish();
     if (group_.counts(0)) {
+      if (!problem_.statistics) group_.label_logit[0] = -kInfinity<T>;
       for_blocks([&](Index begin, Index end, int) {
         T top = kLowest<T>;
         for (Index b = begin; b < end; ++b) {
@@ -54,7 +57,7 @@ class LongRowKernel {
           if (blocks_[b].sums.max[0] > top) top = blocks_[b].sums.max[0];
         }
       });
-      merge_blocks();
+      if (!problem_.statistics) merge_blocks();
     }
     if (problem_.prediction) problem_.prediction[row] = group_.counts(0) ? best_class() : -1;
     const double loss = group_.finish();
@@ -98,13 +101,13 @@ class LongRowKernel {
 
   // What must last from the first sweep to the second lies in the row's scratch.
   FX_INLINE Tile<T, Span> tile_for(Index b, const RowMover<T>& mover, Buffers& buffers) const {
-    Tile<T, Span> tile{mover.span, rows_, b * Span::kBlock};
+    const Index begin = b * Span::kBlock;
+    Tile<T, Span> tile{mover.span, rows_, problem_.first_class + begin};
     if (plan_.has_probabilities)
       tile.probabilities = mover.gather(problem_.probabilities, buffers.probabilities);
-    tile.values =
-        mover.plane_for(problem_.out, plan_.keeps_exps ? exps_ + tile.first_class : buffers.values);
-    tile.side = mover.plane_for(problem_.hessian,
-                                keeps_slopes(plan_) ? slopes_ + tile.first_class : buffers.side);
+    tile.values = mover.plane_for(problem_.out, plan_.keeps_exps ? exps_ + begin : buffers.values);
+    tile.side =
+        mover.plane_for(problem_.hessian, keeps_slopes(plan_) ? slopes_ + begin : buffers.side);
     return tile;
   }
 
@@ -116,6 +119,7 @@ class LongRowKernel {
   void measure_block(Index b, T top_so_far) {
     Buffers buffers;
     Block& block = blocks_[b] = {};
+    if (problem_.statistics) block.sums.max[0] = group_.sums.max[0];
     const RowMover<T> mover = mover_for(b);
     Tile<T, Span> tile = tile_for(b, mover, buffers);
     tile.logits = mover.gather(problem_.logits, buffers.values);
@@ -137,23 +141,24 @@ class LongRowKernel {
   }
 
   void merge_blocks() {
-    top_block_ = 0;
+    Index top_block = 0;
     for (Index b = 1; b < block_count_; ++b) {
-      if (blocks_[b].sums.max[0] > blocks_[top_block_].sums.max[0]) top_block_ = b;
+      if (blocks_[b].sums.max[0] > blocks_[top_block].sums.max[0]) top_block = b;
     }
     auto& row = group_.sums;
-    row.max[0] = blocks_[top_block_].sums.max[0];
-    row.top_mass[0] = blocks_[top_block_].sums.top_mass[0];
+    row.max[0] = blocks_[top_block].sums.max[0];
+    row.top_mass[0] = blocks_[top_block].sums.top_mass[0];
     CompensatedSum<double> rest, mass, gap, spread, low_mass;
     for (Index b = 0; b < block_count_; ++b) {
       const Sums<T, 1>& sums = blocks_[b].sums;
-      const T to_row = blocks_[b].to_row = plan_.exp(Vec<T>(sums.max[0] - row.max[0])).part[0][0];
+      const T to_row = plan_.exp(Vec<T>(sums.max[0] - row.max[0])).part[0][0];
+      blocks_[b].part = {to_row, b == top_block};
       const double lead = static_cast<double>(row.max[0]) - sums.max[0], total = sums.total[0];
-      rest.add(b == top_block_ ? sums.rest[0] : total * to_row);
+      rest.add(b == top_block ? sums.rest[0] : total * to_row);
       if (plan_.has_mass) {
         mass.add(sums.mass[0]);
         gap.add(sums.mass[0] == 0 ? sums.gap[0] : sums.gap[0] + sums.mass[0] * lead);
-        low_mass.add(b == top_block_ ? sums.low_mass[0] : sums.mass[0]);
+        low_mass.add(b == top_block ? sums.low_mass[0] : sums.mass[0]);
       }
       if (problem_.entropy && to_row != 0) spread.add((sums.spread[0] + total * lead) * to_row);
     }
@@ -168,23 +173,22 @@ class LongRowKernel {
     Buffers buffers;
     const RowMover<T> mover = mover_for(b);
     Tile<T, Span> tile = tile_for(b, mover, buffers);
-    if (!group_.counts(0) || plan_.derivatives_vanish) {
+    if (!group_.counts(0) || plan_.zero_derivatives) {
       tile.values = tile.side = {};
     } else {
       if (!plan_.keeps_exps) tile.logits = mover.gather(problem_.logits, buffers.values);
-      write_outputs(plan_, tile, group_, {blocks_[b].to_row, b == top_block_});
+      write_outputs(plan_, tile, group_, blocks_[b].part);
     }
     mover.scatter(tile.values, problem_.out);
     if (problem_.hessian.data) mover.scatter(tile.side, problem_.hessian);
   }
 
   const Plan<T>& plan_;
-  const Problem& problem_;
+  const StagedProblem& problem_;
   const Index block_count_;
   const int threads_;
   Block* const blocks_;
   T *const exps_, *const slopes_;
-  Index top_block_ = 0;
   SpanList rows_{};
   RowGroup<T> group_;
 };

@@ -135,18 +135,20 @@ FX_PASS void split_masses(const Plan<T>& plan, const Tile<T, Span>& given, T* lo
 }
 
 // Leaves e in the tile's values. A row whose maximum is below `top_so_far` has its top class in
-// another tile.
+// another tile. If the problem brings its statistics, `sums` holds them, and only e is computed.
 template <class T, class Span, Index kRows>
 FX_INLINE void measure(const Plan<T>& plan, Tile<T, Span>& tile, const Streams& streams,
                        Sums<T, kRows>& sums, T top_so_far = kLowest<T>) {
-  find_maxima(tile, sums.max);
-  if (plan.has_mass) sum_masses(plan, tile, sums.max, sums.mass, sums.gap);
+  const bool is_measured = plan.problem.statistics;
+  if (!is_measured) find_maxima(tile, sums.max);
+  if (!is_measured && plan.has_mass) sum_masses(plan, tile, sums.max, sums.mass, sums.gap);
   T* const spreads = plan.problem.entropy ? sums.spread : nullptr;
   if (plan.problem.temperature == 1) {
     exponentiate<true>(plan, tile, streams, sums.max, sums.total, spreads);
   } else {
     exponentiate<false>(plan, tile, streams, sums.max, sums.total, spreads);
   }
+  if (is_measured) return;
 
   int confident[kRows];
   const SpanList all_rows = tile.rows;
@@ -160,7 +162,8 @@ FX_INLINE void measure(const Plan<T>& plan, Tile<T, Span>& tile, const Streams& 
     tile.rows = {confident, count};
   }
   sum_others(tile, sums.total, sums.rest);
-  if (plan.has_probabilities) split_masses(plan, tile, sums.low_mass, sums.top_mass);
+  if (plan.has_probabilities || (plan.has_mass && plan.problem.measured))
+    split_masses(plan, tile, sums.low_mass, sums.top_mass);
   tile.rows = all_rows;
 }
 

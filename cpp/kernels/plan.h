@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/precision.h"
+#include "core/stages.h"
 #include "kernels/math.h"
 #include "kernels/storage.h"
 
@@ -11,21 +12,21 @@ namespace fused_xent::FUSED_XENT_TARGET {
 // overflows on their account. That unit goes with the row's weight, in double.
 template <class T>
 struct ClassWeights {
-  explicit ClassWeights(const Problem& problem)
-      : storage(problem.class_weight ? problem.classes : 0) {
+  explicit ClassWeights(const StagedProblem& problem)
+      : storage(problem.class_weight ? problem.all_classes() : 0) {
     const double* const given = problem.class_weight;
     if (!given) return;
     double largest = 0;
-    for (Index c = 0; c < problem.classes; ++c) {
+    for (Index c = 0; c < problem.all_classes(); ++c) {
       if (__builtin_fabs(given[c]) > largest) largest = __builtin_fabs(given[c]), heaviest = c;
     }
     if (largest > 0x1p-500 && largest < 0x1p500)
       unit = __builtin_ldexp(2, __builtin_ilogb(largest));
     const double inverse = 1 / unit;
-    for (Index c = 0; c < problem.classes; ++c)
+    for (Index c = 0; c < problem.all_classes(); ++c)
       storage.get()[c] = static_cast<T>(given[c] * inverse);
     if (problem.label_smoothing == 0) return;
-    const Index after = problem.classes - heaviest - 1;
+    const Index after = problem.all_classes() - heaviest - 1;
     without_heaviest =
         static_cast<T>((sum(given, heaviest) + sum(given + heaviest + 1, after)) * inverse);
   }
@@ -39,7 +40,7 @@ struct ClassWeights {
 
 template <class T>
 struct Plan {
-  Plan(const Problem& given, double divisor)
+  Plan(const StagedProblem& given, double divisor)
       : problem(given),
         class_weights(given),
         weights(given.class_weight ? class_weights.storage.get() : nullptr),
@@ -47,7 +48,7 @@ struct Plan {
         softcap(given.softcap ? given.softcap : 1),
         inverse_temperature(static_cast<T>(1 / given.temperature)),
         keep(static_cast<T>(1 - given.label_smoothing)),
-        share(static_cast<T>(given.label_smoothing / given.classes)),
+        share(static_cast<T>(given.label_smoothing / given.all_classes())),
         z_loss(static_cast<T>(given.z_loss / class_weights.unit)),
         gradient_scale(class_weights.unit * given.grad_scale / divisor / given.temperature),
         hessian_scale(class_weights.unit / divisor / given.temperature / given.temperature),
@@ -56,9 +57,9 @@ struct Plan {
         has_mass(has_probabilities || given.label_smoothing != 0),
         has_loss(given.output == Output::gradient),
         keeps_exps(given.out.data && given.output != Output::log_softmax),
-        derivatives_vanish(has_loss && divisor == 0) {}
+        zero_derivatives(has_loss && divisor == 0) {}
 
-  const Problem& problem;
+  const StagedProblem& problem;
   const ClassWeights<T> class_weights;
   const T* const weights;
   const Exp<T> exp;
@@ -71,16 +72,16 @@ struct Plan {
   const bool has_labels, has_probabilities;
   // Whether mass lies on classes other than a label. The label's own `keep` is handled per row.
   const bool has_mass;
-  const bool has_loss, keeps_exps, derivatives_vanish;
+  const bool has_loss, keeps_exps, zero_derivatives;
 };
 
 // Whether float arithmetic has the range for these options. It never depends on a row's values.
-inline bool float_suffices(const Problem& problem) {
+inline bool float_suffices(const StagedProblem& problem) {
   int found = has_extreme_options(problem);
   if (problem.class_weight) {
-    for (Index c = 0; c < problem.classes; ++c) found |= is_extreme(problem.class_weight[c]);
+    for (Index c = 0; c < problem.all_classes(); ++c) found |= is_extreme(problem.class_weight[c]);
   }
-  return !found && problem.logits.type != Type::float64 && problem.classes <= INT32_MAX;
+  return !found && problem.logits.type != Type::float64 && problem.all_classes() <= INT32_MAX;
 }
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

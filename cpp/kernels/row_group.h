@@ -41,6 +41,7 @@ class RowGroup {
     Int<T> signs = 0;
     for (Index r = 0; r < n; ++r) signs |= label[r];
     all_count = signs >= 0;
+    if (problem_.statistics) load_statistics();
     Index count = 0;
     for (Index r = 0; r < n; r += kSpanRows) {
       Int<T> all_negative = all_count ? 0 : -1;
@@ -56,6 +57,10 @@ class RowGroup {
   // Turns the sums into the coefficients below, and writes the per-row results.
   // Returns the sum of the rows' losses.
   double finish() {
+    if (problem_.measured) {
+      store_statistics();
+      return 0;
+    }
     for (Index r = 0; r < padded_rows; r += V::kLanes) {
       // A NaN or +inf has made `rest` NaN. It is -1 in a row of -inf.
       const V rest = select(V::load(sums.rest + r) >= 0, V::load(sums.rest + r), kNaN<T>);
@@ -90,6 +95,31 @@ class RowGroup {
   PerRow top_rest, curvature, z_curvature;  // see write_hessian
 
  private:
+  // Outside the kernel, masses are not in the unit of the class weights.
+  void store_statistics() const {
+    const double unit = plan_.class_weights.unit;
+    for (Index r = 0; r < rows; ++r) {
+      problem_.measured[first + r] = !counts(r) ? Statistics{}
+                                                : Statistics{sums.max[r],
+                                                             sums.rest[r],
+                                                             sums.mass[r] * unit,
+                                                             sums.gap[r] * unit,
+                                                             sums.low_mass[r] * unit,
+                                                             sums.top_mass[r] * unit,
+                                                             label_logit[r]};
+    }
+  }
+
+  void load_statistics() {
+    const double unit = plan_.class_weights.unit;
+    for (Index r = 0; r < rows; ++r) {
+      const Statistics& row = problem_.statistics[first + r];
+      sums.max[r] = row.max, sums.rest[r] = row.rest, label_logit[r] = row.label_logit;
+      sums.mass[r] = row.mass / unit, sums.gap[r] = row.gap / unit;
+      sums.low_mass[r] = row.low_mass / unit, sums.top_mass[r] = row.top_mass / unit;
+    }
+  }
+
   void scale_rows(double by, T* scales) const {
     if (problem_.row_weight.data) {
       for (Index r = 0; r < padded_rows; ++r) scales[r] = static_cast<T>(weight_[r] * by);
@@ -147,16 +177,17 @@ class RowGroup {
 
       V loss = fma(gap, plan_.inverse_temperature, kPlain ? log_sum : mass * log_sum);
       if (!kPlain && plan_.z_loss != 0) {
-        const V lse = logsumexp(r), pull = lse * plan_.z_loss;
-        loss = fma(pull, lse, loss);
-        mass = fma(pull, 2, mass), other_mass = fma(pull, 2, other_mass);
+        // In the gradient, the z-loss acts as a mass of 2 z_loss lse that lies on no class.
+        const V lse = logsumexp(r), half_mass = lse * plan_.z_loss;
+        loss = fma(half_mass, lse, loss);
+        mass = fma(half_mass, 2, mass), other_mass = fma(half_mass, 2, other_mass);
       }
       if_counted(r, loss).store(loss_ + r);
 
       const V unit = V::load(scale + r) * V::load(to_p + r), other_exps = rest + (1 - pivot_exp);
       (kPlain ? unit : unit * mass).store(factor + r);
-      const V push = kPlain ? -other_exps : other_mass * pivot_exp - pivot_mass * other_exps;
-      (unit * push).store(pivot + r);
+      const V at_pivot = kPlain ? -other_exps : other_mass * pivot_exp - pivot_mass * other_exps;
+      (unit * at_pivot).store(pivot + r);
       if (!kPlain && problem_.hessian.data) {
         (rest * V::load(to_p + r)).store(top_rest + r);
         (V::load(curvature + r) * (2 * plan_.z_loss)).store(z_curvature + r);
@@ -200,7 +231,7 @@ class RowGroup {
   int spans_[kMaxGroup];
   double weight_[kMaxGroup];
   const Plan<T>& plan_;
-  const Problem& problem_;
+  const StagedProblem& problem_;
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

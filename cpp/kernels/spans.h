@@ -4,7 +4,7 @@
 //   each(body)         runs a body that takes a cursor
 //   write(to, input, body)   stores what the body makes of `input`, which may be `to`
 //   write_except(...)  the same in place, but one class of each row gets a given value
-//   pick(values, cls)  one class of each row
+//   pick(values, cls)  one class of each row, or -inf if it lies outside the span
 //   sum(body)          adds up the Pair that the body returns
 //   largest(values)    the maximum, at least kLowest; a NaN may or may not show in it
 #pragma once
@@ -120,7 +120,9 @@ struct RowSpan {
     return fold_lanes(top, Max{});
   }
 
-  FX_INLINE T pick(const T* values, Int<T> cls) const { return values[cls]; }
+  FX_INLINE T pick(const T* values, Int<T> cls) const {
+    return cls >= 0 && cls < classes ? values[cls] : -kInfinity<T>;
+  }
 
   template <class Body>
   FX_INLINE void write_except(T* to, Int<T> cls, T exception, Body body) const {
@@ -197,7 +199,7 @@ struct LaneSpan {
   }
 
   FX_INLINE Value pick(const T* values, typename Value::Mask cls) const {
-    Value picked = 0;
+    Value picked = -kInfinity<T>;
     each([&](Cursor at) FX_LAMBDA { picked = select(at.is(cls), at.load(values), picked); });
     return picked;
   }

@@ -32,7 +32,9 @@ class TileKernel {
 
   // Returns the sum of the rows' losses.
   double run(Index first, Index n) {
-    Tile<T, Span> tile{mover_.span, group_.template open<Span::kRows>(first, n)};
+    Tile<T, Span> tile{mover_.span, group_.template open<Span::kRows>(first, n),
+                       problem_.first_class};
+    if (problem_.statistics && !problem_.out.data) return group_.finish();
     tile.logits = mover_.gather(problem_.logits, values_);
     if (plan_.has_probabilities)
       tile.probabilities = mover_.gather(problem_.probabilities, probabilities_);
@@ -41,7 +43,8 @@ class TileKernel {
 
     if (problem_.prediction) predict(tile);
     if (problem_.softcap) apply_softcap(plan_.softcap, tile);
-    if (plan_.has_labels) pick_label_logits(tile, group_.label, group_.label_logit);
+    if (plan_.has_labels && !problem_.statistics)
+      pick_label_logits(tile, group_.label, group_.label_logit);
     const Plane<T> output = tile.values;
     if (problem_.output == Output::log_softmax) tile.values = tile.side;
     const Streams streams{mover_.look_ahead(problem_.logits), mover_.look_ahead(problem_.out),
@@ -52,7 +55,7 @@ class TileKernel {
     if (!problem_.out.data) return loss;
 
     write_outputs(plan_, tile, group_);
-    if (plan_.derivatives_vanish) tile.values = tile.side = {};
+    if (plan_.zero_derivatives) tile.values = tile.side = {};
     mover_.scatter(tile.values, problem_.out);
     if (problem_.hessian.data) mover_.scatter(tile.side, problem_.hessian);
     return loss;
@@ -77,7 +80,7 @@ class TileKernel {
   }
 
   const Plan<T>& plan_;
-  const Problem& problem_;
+  const StagedProblem& problem_;
   RowGroup<T> group_;
   T *const values_, *const probabilities_, *const side_;
   const Mover mover_;

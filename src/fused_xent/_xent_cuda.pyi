@@ -1,4 +1,4 @@
-from fused_xent._problem import Array, Problem
+from fused_xent._backends.protocol import Array, Problem
 
 PARTIAL_SUMS: int
 

@@ -5,9 +5,9 @@ from typing import Any, Final, Literal
 
 import numpy as np
 
-from fused_xent._loss import fused_softmax_xent
-from fused_xent._options import check_number
-from fused_xent._problem import Array
+from fused_xent._api.loss import fused_softmax_xent
+from fused_xent._backends.protocol import Array
+from fused_xent._spec.cross_entropy import CrossEntropy
 
 __all__ = ["lightgbm_objective", "xgboost_objective"]
 
@@ -23,8 +23,7 @@ class _Objective:
     z_loss: float
 
     def __post_init__(self) -> None:
-        check_number("label_smoothing", self.label_smoothing)
-        check_number("z_loss", self.z_loss)
+        CrossEntropy(label_smoothing=self.label_smoothing, z_loss=self.z_loss)
 
     def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> tuple[Array, Array]:
         """Takes (margins, data set) from `train`, or (labels, margins) from an estimator."""

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import fused_xent
-from fused_xent import _backends, _gpu_arrays
-from fused_xent._tensors import like, view_of_torch
+from fused_xent import _backends
+from fused_xent._inputs.cuda import Library
+from fused_xent._inputs.tensors import to_library_of, view_of_torch
 
 HERE = Path(__file__).parent
 CPP = HERE.parents[1] / "cpp"
@@ -55,16 +56,16 @@ def device(request, monkeypatch):
         if not (torch.cuda.is_available() and _backends.has_cuda()):
             pytest.skip("needs a GPU and the CUDA backend")
         return "cuda"
-    from fused_xent.torch import _tracing
+    from fused_xent.torch import _route
 
     monkeypatch.setitem(
         sys.modules, "fused_xent._xent_cuda", request.getfixturevalue("emulated_module")
     )
     monkeypatch.setattr(_backends, "has_cuda", lambda: True)
-    monkeypatch.setattr(_tracing, "_HAS_CUDA", True)
-    monkeypatch.setattr(_tracing, "on_host", lambda tensor: False)
+    monkeypatch.setattr(_route, "_HAS_CUDA", True)
+    monkeypatch.setattr(_route, "on_host", lambda tensor: False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(_gpu_arrays.Library, "place", lambda self: (int("old" in request.param), 0))
+    monkeypatch.setattr(Library, "place", lambda self: (int("old" in request.param), 0))
     return "cpu"
 
 
@@ -76,7 +77,7 @@ def xent(device):
     def send(array):
         if not isinstance(array, np.ndarray):
             return array
-        host = like(torch.empty(0), array.copy("K"))
+        host = to_library_of(torch.empty(0), array.copy("K"))
         strides = [abs(step) // array.itemsize for step in array.strides]
         if 0 in strides or array.size == 0:
             return host.to(device)

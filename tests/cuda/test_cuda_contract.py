@@ -6,7 +6,7 @@ import pytest
 import fused_xent
 import test_accuracy
 import test_edges
-from fused_xent._tensors import like, view_of_torch
+from fused_xent._inputs.tensors import to_library_of, view_of_torch
 from random_problems import check_random_problem
 from support import (
     EXTRAS,
@@ -72,7 +72,7 @@ def test_warps_blocks_clusters_and_rows_that_do_not_fit(xent, dtype, width):
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_every_skew_of_input_and_output_leaves_the_neighbours_alone(device, dtype):
     logits, labels = batch(8, 61, dtype)
-    x = like(torch.empty(0), logits).to(device)
+    x = to_library_of(torch.empty(0), logits).to(device)
     for skew in range(8):
         memory = torch.full((8, 80), 7, dtype=x.dtype, device=device)
         loss, grad = fused_xent.fused_softmax_xent(x, labels, out=memory[:, skew : skew + 61])

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from fused_xent.torch import _tracing, cross_entropy, linear_cross_entropy, token_log_probs
+from fused_xent.torch import _route, cross_entropy, linear_cross_entropy, token_log_probs
 
 only_on_a_gpu = pytest.mark.parametrize("device", ["gpu"], indirect=True)
 
@@ -62,8 +62,8 @@ def test_the_linear_form(device, reduction):
 
 
 def test_without_the_module_torch_operations_serve_and_warn_once(device, monkeypatch):
-    monkeypatch.setattr(_tracing, "_HAS_CUDA", False)
-    _tracing._warn_once.cache_clear()
+    monkeypatch.setattr(_route, "_HAS_CUDA", False)
+    _route._warn_once.cache_clear()
     x, y = problem(device)
     with pytest.warns(RuntimeWarning, match="FUSED_XENT_CUDA=ON"):
         cross_entropy(x, y)

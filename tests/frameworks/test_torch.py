@@ -18,8 +18,9 @@ from torch.autograd import forward_ad, functional
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from fused_xent._tensors import like, view_of_torch
-from fused_xent.torch import CrossEntropyLoss, _formulas, _tracing, cross_entropy, token_log_probs
+from fused_xent._inputs.tensors import to_library_of, view_of_torch
+from fused_xent.torch import CrossEntropyLoss, _formulas, _kernel, cross_entropy, token_log_probs
+from fused_xent.torch._call import read_call
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -44,11 +45,15 @@ def test_pytorchs_own_samples():
 def test_random_problems_keep_the_contract(on_kernel, monkeypatch):
     monkeypatch.setattr(_formulas, "_PIECE", 60)
     if not on_kernel:
-        monkeypatch.setattr(_tracing, "has_kernel", lambda *tensors: False)
+        monkeypatch.setattr(_kernel, "serves", lambda logits, call: False)
 
     def xent(logits, targets, out, extras, grad_scale=1.0, **options):
         def tensor(value):
-            return like(torch.empty(0), value.copy("K")) if isinstance(value, np.ndarray) else value
+            return (
+                to_library_of(torch.empty(0), value.copy("K"))
+                if isinstance(value, np.ndarray)
+                else value
+            )
 
         x = tensor(logits).requires_grad_()
         loss = cross_entropy(x, tensor(targets), **{k: tensor(v) for k, v in options.items()})
@@ -100,27 +105,15 @@ def test_gradcheck_and_gradgradcheck(soft, reduction, all_inputs):
     assert torch.autograd.gradgradcheck(f, inputs, check_fwd_over_rev=True, check_batched_grad=True)
 
 
-@pytest.mark.parametrize("reduction", [0, 2])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_opcheck(reduction, dtype):
     x = torch.randn(4, 7, 3).to(dtype).transpose(1, 2)[:, :, :-1]
-    rest = (
-        torch.randint(3, (4, 6)),
-        torch.rand(3),
-        None,
-        None,
-        1,
-        -100,
-        reduction,
-        0.1,
-        1.0,
-        None,
-        0.0,
-    )
-    torch.library.opcheck(
-        torch.ops.fused_xent.gradient, (torch.rand((4, 6) if reduction else ()), x, *rest)
-    )
-    torch.library.opcheck(torch.ops.fused_xent.loss, (bool(reduction), x.requires_grad_(), *rest))
+    targets, per_row = (torch.randint(3, (4, 6)), torch.rand(3), None), reduction == "none"
+    call = read_call(1, reduction, None, -100, 0.1).pack()
+    upstream, ops = torch.rand((4, 6) if per_row else ()), torch.ops.fused_xent
+    torch.library.opcheck(ops.gradient, (upstream, x, *targets, *call))
+    torch.library.opcheck(ops.loss, (x.requires_grad_(), *targets, per_row, *call))
 
 
 def _scaled_in_place(f, x, y):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from fused_xent.torch import (
     LinearCrossEntropyLoss,
     _products,
-    _tracing,
+    _route,
     cross_entropy,
     linear_cross_entropy,
 )
@@ -41,8 +41,8 @@ def with_gradients(function, x, w, b, y, upstream, **options):
 def _half_products(request, monkeypatch):
     """Both ways to multiply half types, whichever this CPU would get; and several blocks."""
     monkeypatch.setattr(_products, "_BLOCK", 24)
-    features = dict.fromkeys(["avx512_bf16", "amx_fp16"], request.param == "native")
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    emulated = () if request.param == "native" else (torch.bfloat16, torch.float16)
+    monkeypatch.setattr(_products, "_EMULATED_TYPES", emulated)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1, 7])
@@ -153,9 +153,9 @@ def test_chunks_on_a_device_without_a_kernel(monkeypatch):
     x, w, b, y = layer()
     x.data[0, 0], y[0, 0] = torch.nan, -100
     want = with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1)
-    for name in "on_host", "has_device_kernel":
-        monkeypatch.setattr(_tracing, name, lambda tensor: False)
-    assert_close(with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
+    monkeypatch.setattr(_route, "on_host", lambda tensor: False)
+    for form in fused, torch.compile(fused, backend="aot_eager", fullgraph=True):
+        assert_close(with_gradients(form, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
 
 
 @pytest.mark.parametrize(("backend", "reduction"), [("inductor", "mean"), ("aot_eager", "none")])

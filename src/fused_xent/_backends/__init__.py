@@ -5,13 +5,14 @@ import importlib
 import importlib.util
 import os
 import warnings
-from typing import Any, Final, cast
+from types import ModuleType
+from typing import Final, cast
 
-from fused_xent._problem import Backend
+from fused_xent._backends.protocol import Backend
 
 _MODULES: Final = {
     "cpp": "fused_xent._xent_core",
-    "numba": "fused_xent._backends.jit",
+    "numba": "fused_xent._backends.numba",
     "numpy": "fused_xent._backends.reference",
 }
 _CUDA_MODULE: Final = "fused_xent._xent_cuda"
@@ -51,7 +52,7 @@ def has_cuda() -> bool:
     return importlib.util.find_spec(_CUDA_MODULE) is not None
 
 
-def get_cuda(name: str | None) -> Any:
+def get_cuda(name: str | None) -> ModuleType:
     """The module for logits on a GPU, whichever backend was asked for."""
     if name not in (None, "cuda"):
         raise ValueError(f"backend must be None or 'cuda' for logits on a GPU, got {name!r}")
@@ -73,7 +74,7 @@ def get_backend(name: str | None) -> Backend:
     return backend
 
 
-def _load(name: Any) -> Backend:
+def _load(name: str | None) -> Backend:
     if name is None:
         name = "numba" if _why_no_cpp else "cpp"
         if _why_no_cpp:

@@ -4,20 +4,20 @@ import math
 
 import numpy as np
 
-from fused_xent._float_mode import default_float_mode
-from fused_xent._problem import (
+from fused_xent._backends.protocol import (
     FLOAT64,
-    GRADIENT,
-    LOG_SOFTMAX,
+    LONE_TOP_REST,
     LOSS_TYPES,
-    MEAN,
+    STATISTICS,
     Array,
     BadRowError,
     Problem,
+    Shard,
 )
+from fused_xent._runtime.float_mode import default_float_mode
 
 
-def _rows(matrix: Array) -> Array:
+def _as_rows(matrix: Array) -> Array:
     return np.array(matrix, FLOAT64, order="C").reshape(-1, matrix.shape[-1])
 
 
@@ -25,103 +25,133 @@ def _sum(terms: Array) -> Array:
     return terms.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
 
 
-def _row_weights(problem: Problem) -> tuple[Array, Array]:
-    """Each row's weight s, which is 0 if the row is ignored, and its label."""
-    rows, classes = math.prod(problem.logits.shape[:-1]), problem.logits.shape[-1]
-    s = np.ones(rows) if problem.sample_weight is None else problem.sample_weight.astype(FLOAT64)
-    if problem.labels is None:
-        return s, np.zeros(rows, np.int64)
-    labels = problem.labels.astype(np.int64)
-    whole = labels == problem.labels
-    ignored = whole & (labels == problem.options.ignore_index)
-    bad = ~ignored & ~(whole & (labels >= 0) & (labels < classes))
-    if bad.any():
-        raise BadRowError(int(bad.argmax()))
-    return np.where(ignored, 0, s), np.where(ignored, 0, labels)
+def _product(mass: Array, value: Array) -> Array:
+    """No mass on a masked class costs nothing."""
+    return np.where(mass == 0, 0, mass * value)
+
+
+class _Targets:
+    """Each row's weight s, which is 0 if the row is ignored, its label, and that label's weight."""
+
+    def __init__(self, problem: Problem) -> None:
+        rows, classes = math.prod(problem.logits.shape[:-1]), problem.logits.shape[-1]
+        self.shard = problem.shard or Shard(0, classes)
+        s = np.ones(rows) if problem.sample_weight is None else problem.sample_weight
+        labels, self.label_weight = np.full(rows, -1), np.ones((rows, 1))
+        if problem.labels is not None:
+            labels = problem.labels.astype(np.int64)
+            whole = labels == problem.labels
+            ignored = whole & (labels == problem.ignore_index)
+            bad = ~ignored & ~(whole & (labels >= 0) & (labels < self.shard.all_classes))
+            if bad.any():
+                raise BadRowError(int(bad.argmax()))
+            s, labels = np.where(ignored, 0, s), np.where(ignored, 0, labels)
+            if problem.weight is not None:
+                self.label_weight = problem.weight[labels, None]
+        self.s, self.labels = s.astype(FLOAT64)[:, None], labels[:, None]
+        self.denominator = float(_product(self.s, self.label_weight).sum())
+
+
+class _Rows(_Targets):
+    """The capped logits z and their slope; the mass a on each class, and `label_mass` beside it."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.problem, smoothing = problem, problem.loss.label_smoothing
+        self.x = self.z = x = _as_rows(problem.logits)
+        self.slope: Array | float = 1.0
+        if (cap := problem.loss.softcap) is not None:
+            self.z = np.where(np.isinf(x), x, cap * np.tanh(x / cap))
+            self.slope = np.where(np.isinf(x), 1, (1 / np.cosh(x / cap)) ** 2)
+
+        classes = self.shard.first_class + np.arange(x.shape[1])
+        self.is_label = self.labels == classes
+        self.a = np.full(x.shape, smoothing / self.shard.all_classes)
+        self.label_mass = (1 - smoothing) * self.label_weight * (problem.labels is not None)
+        if problem.probabilities is not None:
+            self.a += (1 - smoothing) * _as_rows(problem.probabilities)
+        # A hard label does not involve the other classes' weights, even if they are not finite.
+        if problem.weight is not None and (smoothing or problem.labels is None):
+            self.a *= problem.weight[classes]
+
+    def exponentiate(self, top: Array) -> None:
+        temperature = self.problem.loss.temperature
+        # Near exp's limit, a second rounding of its argument would use up float64's error bound.
+        wide = self.problem.logits.dtype == FLOAT64 and temperature != 1
+        shifted = np.subtract(self.z, top, dtype=np.longdouble if wide else FLOAT64) / temperature
+        self.e, self.shifted = np.exp(shifted).astype(FLOAT64), shifted.astype(FLOAT64)
+
+    def measure(self) -> Array:
+        found = np.empty((len(self.z), 1), STATISTICS)
+        found["max"] = top = self.z.max(axis=1, keepdims=True, initial=np.finfo(FLOAT64).min)
+        self.exponentiate(top)
+        # The top class's exponential is exactly 1. Keeping it out of the sum saves the small ones.
+        is_top = np.arange(self.z.shape[1]) == self.z.argmax(axis=1, keepdims=True)
+        found["rest"] = _sum(self.e - is_top)
+        found["mass"], found["gap"] = _sum(self.a), _sum(_product(self.a, top - self.z))
+        found["low_mass"] = _sum(np.where(is_top, 0, self.a))
+        found["top_mass"] = _sum(np.where(is_top, self.a, 0))
+        found["label_logit"] = np.where(self.is_label, self.z, -np.inf).max(axis=1, keepdims=True)
+        return found
 
 
 @default_float_mode
-def denominator(problem: Problem, threads: int, /) -> float:
-    s, labels = _row_weights(problem)
-    if problem.labels is not None and problem.weight is not None:
-        s = np.where(s == 0, 0, s * problem.weight[labels])
-    return float(s.sum())
-
-
-def _target_mass(problem: Problem, labels: Array) -> Array:
-    """a = w * ((1 - smoothing) * q + smoothing / C)"""
-    classes, smoothing = problem.logits.shape[-1], problem.options.label_smoothing
-    if problem.probabilities is not None:
-        q = _rows(problem.probabilities)
-    else:
-        q = (labels[:, None] == np.arange(classes)).astype(FLOAT64)
-    a: Array = (1 - smoothing) * q + smoothing / classes
-    if problem.weight is None:
-        return a
-    # A hard label does not involve the other classes' weights, even if they are not finite.
-    return np.where((a == 0) & (problem.labels is not None), 0, problem.weight * a)
+def scan(problem: Problem, row_weights: Array | None, /) -> float:
+    targets = _Targets(problem)
+    if row_weights is not None:
+        row_weights[:] = targets.s[:, 0]
+    return targets.denominator
 
 
 @default_float_mode
-def evaluate(problem: Problem, threads: int, /) -> float:
-    options, temperature = problem.options, problem.options.temperature
-    weights, labels = _row_weights(problem)
-    s = weights[:, None]
-    divisor = 1.0
-    if options.reduction == MEAN:
-        divisor = (
-            denominator(problem, threads) if options.normalizer is None else options.normalizer
-        )
+def measure(problem: Problem, statistics: Array, /) -> None:
+    statistics[:] = _Rows(problem).measure()[:, 0]
+
+
+@default_float_mode
+def evaluate(problem: Problem, /) -> float:
+    rows, temperature, z_loss = _Rows(problem), problem.loss.temperature, problem.loss.z_loss
+    s, label_mass = rows.s, rows.label_mass
+    divisor = rows.denominator if problem.divisor is None else problem.divisor
+    found = rows.measure() if problem.statistics is None else problem.statistics[:, None]
+    if problem.statistics is not None:
+        rows.exponentiate(found["max"])
 
     def emit(output: Array | None, values: Array, keep: Array = s != 0, blank: int = 0) -> None:
         if output is not None:
             output[...] = np.where(keep, values, blank).reshape(output.shape)
 
-    x = z = _rows(problem.logits)
-    slope: Array | float = 1.0
-    if (cap := options.softcap) is not None:
-        z = np.where(np.isinf(x), x, cap * np.tanh(x / cap))
-        slope = np.where(np.isinf(x), 1, (1 / np.cosh(x / cap)) ** 2)
-
-    # The top class's exponential is exactly 1. Keeping it out of the sum saves the small ones.
-    peak = z.max(axis=1, keepdims=True)
-    top = np.arange(z.shape[1]) == z.argmax(axis=1, keepdims=True)
-    # Near exp's limit, a second rounding of its argument would use up float64's error bound.
-    exact = np.longdouble if problem.logits.dtype == FLOAT64 and temperature != 1 else FLOAT64
-    shifted = np.subtract(z, peak, dtype=exact) / temperature
-    e, shifted = np.exp(shifted).astype(FLOAT64, copy=False), shifted.astype(FLOAT64, copy=False)
-    rest = np.where(np.isfinite(peak), _sum(np.where(top, 0, e)), np.nan)
-    p, log_p = e / (1 + rest), shifted - np.log1p(rest)
-    lse = peak / temperature + np.log1p(rest)
-
+    rest = np.where(found["rest"] >= 0, found["rest"], np.nan)
+    log_total = np.log1p(rest)
+    p, log_p = rows.e / (1 + rest), rows.shifted - log_total
+    lse = found["max"] / temperature + log_total
     emit(problem.logsumexp, lse)
     if problem.entropy is not None:
-        emit(problem.entropy, 0 - _sum(np.where(p == 0, 0, p * log_p)))
-    emit(problem.prediction, x.argmax(axis=1, keepdims=True), blank=-1)
-    if problem.output != GRADIENT:
-        emit(problem.out, log_p if problem.output == LOG_SOFTMAX else p)
+        emit(problem.entropy, 0 - _sum(_product(p, log_p)))
+    emit(problem.prediction, rows.x.argmax(axis=1, keepdims=True), blank=-1)
+    if problem.softmax_form is not None:
+        emit(problem.out, log_p if problem.softmax_form == "log_softmax" else p)
         return 0.0
 
-    a = _target_mass(problem, labels)
-    pull = options.z_loss * lse if options.z_loss else 0 * rest
-    z_term = pull * lse if options.z_loss else pull
-    loss = s * (z_term - _sum(np.where(a == 0, 0, a * log_p)))
+    label_loss = (found["max"] - found["label_logit"]) / temperature + log_total
+    loss = found["mass"] * log_total + found["gap"] / temperature + _product(label_mass, label_loss)
+    loss = s * (loss + z_loss * lse * lse if z_loss else loss)
     emit(problem.row_loss, loss)
 
     differentiable = (s != 0) & (divisor != 0)
-    mass = _sum(a) + 2 * pull
-    one_minus_p = np.where(top, rest / (1 + rest), 1 - p)
+    z_mass = 2 * z_loss * lse if z_loss else 0
+    mass = found["mass"] + label_mass + z_mass
+    is_lone_top = (rows.z == found["max"]) & (rest < LONE_TOP_REST)
+    one_minus_p = np.where(is_lone_top, rest / (1 + rest), 1 - p)
     if problem.out is not None:
-        # p * mass - a, rearranged at the top class so that nothing cancels.
-        at_top = p * (_sum(np.where(top, 0, a)) + 2 * pull) - a * one_minus_p
-        dz = np.where(top, at_top, p * mass - a)
-        emit(
-            problem.out,
-            dz * slope * (s / divisor * options.grad_scale / temperature),
-            differentiable,
-        )
+        a = rows.a + np.where(rows.is_label, label_mass, 0)
+        other_mass = found["low_mass"] + np.where(rows.is_label, 0, label_mass) + z_mass
+        # At a top class that is alone, p * mass - a is rearranged so that nothing cancels.
+        dz = np.where(is_lone_top, p * other_mass - a * one_minus_p, p * mass - a)
+        scale = s / divisor * problem.grad_scale / temperature
+        emit(problem.out, dz * rows.slope * scale, differentiable)
     if problem.hessian is not None:
-        d2z = p * one_minus_p * mass + 2 * options.z_loss * p**2
+        d2z = p * one_minus_p * mass + 2 * z_loss * p**2
         emit(problem.hessian, d2z * (s / divisor / temperature / temperature), differentiable)
     reduced = np.where(s != 0, loss, 0).sum() / divisor if divisor else math.nan
     return float(LOSS_TYPES[problem.logits.dtype].type(reduced))

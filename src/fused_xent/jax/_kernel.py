@@ -16,24 +16,25 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from fused_xent._problem import NONE, Options
-from fused_xent._solve import solve
-from fused_xent._tensors import prefer_huge_pages
+from fused_xent._api.batch import Batch
+from fused_xent._runtime.memory import prefer_huge_pages
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.reduction import PER_ROW, SUM
 from fused_xent.jax import _formulas
 
-_OPTIONS = Options(reduction=NONE)
+_LOSS = CrossEntropy()
 
 
 def _write_loss(axis: int, context: Any, out: Any, logits: Any, targets: Any) -> None:
-    result = solve(np.asarray(logits), np.asarray(targets), None, None, axis, _OPTIONS, False)
-    np.asarray(out)[...] = result.loss
+    batch = Batch(np.asarray(logits), np.asarray(targets), None, None, _LOSS, axis)
+    np.asarray(out)[...] = batch.evaluate(PER_ROW)
 
 
 def _write_gradient(axis: int, context: Any, out: Any, *operands: Any) -> None:
     logits, targets, upstream = map(np.asarray, operands)
     grad = np.asarray(out)
-    prefer_huge_pages(grad)
-    solve(logits, targets, None, upstream, axis, _OPTIONS, True, out=grad, owns_out=True)
+    prefer_huge_pages(grad.ctypes.data, grad.nbytes)
+    Batch(logits, targets, None, upstream, _LOSS, axis).evaluate(SUM, grad)
 
 
 def _run(write: Any, formula: Any, axis: int, *operands: Array) -> Array:
@@ -60,7 +61,7 @@ def vary_alike(*arrays: Array) -> list[Array]:
 
 
 def _check_labels(targets: Array, classes: int) -> tuple[Array, Array | bool]:
-    """The targets with 0 for each label that is no class, and which rows are sound."""
+    """The targets with 0 for each label that is no class, and which labels are valid."""
     if not _formulas.holds_labels(targets):
         return targets, True
     valid = (targets >= 0) & (targets <= min(classes - 1, jnp.iinfo(targets.dtype).max))
@@ -87,7 +88,9 @@ def _loss_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return value, functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(value)
 
 
-def _sound(logits: Array, targets: Array, upstream: Array, axis: int) -> tuple[Array, Array]:
+def _nan_for_bad_labels(
+    logits: Array, targets: Array, upstream: Array, axis: int
+) -> tuple[Array, Array]:
     """A bad label makes its row's gradient NaN, unless the row is discarded, as padding is."""
     targets, valid = _check_labels(targets, logits.shape[axis])
     return targets, upstream * jnp.where(valid | (upstream == 0), 1, jnp.nan)
@@ -96,14 +99,20 @@ def _sound(logits: Array, targets: Array, upstream: Array, axis: int) -> tuple[A
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _gradient(logits: Array, targets: Array, upstream: Array, axis: int) -> Any:
     return _run(
-        _write_gradient, _formulas.gradient, axis, logits, *_sound(logits, targets, upstream, axis)
+        _write_gradient,
+        _formulas.gradient,
+        axis,
+        logits,
+        *_nan_for_bad_labels(logits, targets, upstream, axis),
     )
 
 
 @_gradient.defjvp
 def _gradient_jvp(axis: int, primals: Any, tangents: Any) -> Any:
     def formula(logits: Array, targets: Array, upstream: Array) -> Array:
-        return _formulas.gradient(logits, *_sound(logits, targets, upstream, axis), axis)
+        return _formulas.gradient(
+            logits, *_nan_for_bad_labels(logits, targets, upstream, axis), axis
+        )
 
     return jax.jvp(formula, primals, tangents)
 

@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fused_xent._layout import Axes
-from fused_xent._problem import LOSS_TYPES
+from fused_xent._backends.protocol import LOSS_TYPES
+from fused_xent._inputs.axes import Axes
 from fused_xent.jax import _kernel
 
 Axis = int | tuple[int, ...] | None

@@ -1,183 +1,161 @@
-"""The loop of the linear form over chunks of rows, and the same as an operator for tracers."""
+"""The loop of the linear form over chunks of rows."""
 
 import math
-from typing import Any, Final, NamedTuple
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_xent._linear import choose_chunk_size
-from fused_xent._problem import NONE, Options
-from fused_xent._solve import solve
-from fused_xent._tensors import prefer_huge_pages, view_of_torch
-from fused_xent.torch import _formulas, _ops, _tracing
-from fused_xent.torch._formulas import Targets
+from fused_xent._api.chunks import choose_chunk_size
+from fused_xent._api.linear import check_linear_shapes
+from fused_xent._inputs.axes import Axes
+from fused_xent._spec.reduction import PER_ROW
+from fused_xent.torch import _formulas, _kernel, _labels, _private, _route
+from fused_xent.torch._call import Call, Targets, loss_type
 from fused_xent.torch._products import Products, add_bias_gradient, add_weight_gradient, chunk_type
-from fused_xent.torch._shards import Shard
 
 # An accelerator needs this many times as many rows to keep its matrix units busy.
 _DEVICE_FACTOR: Final = 10
+# Torch operations hold several float32 copies of a chunk, where a kernel works in place.
+_FORMULA_BYTES: Final = 32
 
 
-class Job(NamedTuple):
-    """What is not differentiated. Rows are flat."""
+class Layer(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
 
-    targets: Targets
-    options: Options
-    divisor: Tensor
-    shard: Shard
+    def axes(self) -> Axes:
+        """Check the shapes, and return the axes of the logits."""
+        return check_linear_shapes("input", *self)
+
+
+class Plan(NamedTuple):
+    """How a sweep runs, and what it returns beside the loss."""
+
+    dtype: torch.dtype  # of the products' operands
     chunk_size: int | None
-    dtype: torch.dtype  # of the operands
+    gradients: tuple[str, ...] = ()  # fields of Layer
+    keeps_logits: bool = False
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.is_cpu:
-        prefer_huge_pages(view_of_torch(tensor))
-    return tensor
+class Sweep(NamedTuple):
+    """What the plan did not ask for is None."""
+
+    loss: Tensor
+    logits: Tensor | None  # of the counted rows
+    gradients: Sequence[Tensor | None]  # in the order of Layer
 
 
-def _solve_chunk(logits: Tensor, targets: Targets, job: Job, scales: Tensor | None) -> Tensor:
-    """Return the rows' losses. With `scales`, turn the logits into the scaled gradient."""
-    if job.shard.group is not None or not _tracing.has_device_kernel(logits):
-        with torch.enable_grad():
-            leaf = logits.detach().requires_grad_(scales is not None)
-            losses = _formulas.row_losses(leaf, targets, job.options, job.shard, job.divisor == 0)
-        if scales is not None:
-            logits.copy_(
-                torch.autograd.grad(losses, leaf, scales.to(losses.dtype).expand_as(losses))[0]
-            )
-        return losses.detach()
+def _evaluate(logits: Tensor, targets: Targets, call: Call, grad: Tensor | None) -> Tensor:
+    """Return the rows' losses, and fill `grad`, which may be the logits."""
+    if _kernel.serves(logits, call):
+        statistics = None if call.group is None else _kernel.measure_shards(logits, targets, call)
+        return _kernel.evaluate(logits, targets, call, statistics, grad)[0]
+    with _private.autograd_inside_operator(), torch.enable_grad():
+        leaf = logits.detach().requires_grad_(grad is not None)
+        losses = _formulas.loss(leaf, targets, call)
+        if grad is not None:
+            grad.copy_(torch.autograd.grad(losses.sum(), leaf)[0])
+    return losses.detach()
 
-    given = targets.probabilities if targets.labels is None else targets.labels
-    row_weight = torch.where(job.divisor == 0, 0, targets.row_weight * targets.poison)
-    options = job.options._replace(reduction=NONE, normalizer=None, ignore_index=None)
-    if scales is not None and scales.ndim:
-        row_weight = torch.where(row_weight == 0, 0, row_weight.double() * scales)
-    elif scales is not None:
-        options = options._replace(grad_scale=_ops.as_scale(scales))
-    x, y, weight, row_weight = map(_ops.as_data, (logits, given, targets.weight, row_weight))
-    out = None if scales is None else x
-    return _ops.as_tensor(
-        solve(x, y, weight, row_weight, -1, options, False, out=out, owns_out=True).loss
+
+def _chunk_size(x: Tensor, classes: int, call: Call, plan: Plan) -> int:
+    """The same on all ranks."""
+    if call.shard is not None:
+        classes = math.ceil(call.shard.all_classes / dist.get_world_size(call.group))
+    size = chunk_type(plan.dtype, x.device).itemsize if _kernel.serves(x, call) else _FORMULA_BYTES
+    return plan.chunk_size or choose_chunk_size(
+        len(x), classes * size, 1 if x.is_cpu else _DEVICE_FACTOR
     )
 
 
-def _chunk_size(job: Job, x: Tensor) -> int:
-    """The same on all ranks."""
-    group = job.shard.group
-    classes = math.ceil(job.shard.classes / (1 if group is None else dist.get_world_size(group)))
-    # Torch operations hold several float32 copies of a chunk, where a kernel works in place.
-    in_place = group is None and _tracing.has_device_kernel(x)
-    row_bytes = classes * (chunk_type(job.dtype, x.device).itemsize if in_place else 32)
-    return job.chunk_size or choose_chunk_size(len(x), row_bytes, 1 if x.is_cpu else _DEVICE_FACTOR)
-
-
-def _sweep(
-    job: Job,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    wanted: tuple[bool, ...],
-    upstream: Tensor,
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The rows' losses, and the wanted gradients of x, the weight and the bias.
-
-    With a gradient for each row in `upstream`, the losses are not meaningful.
-    """
-    device, rows, sums = x.device, len(x), _formulas.loss_type(x)
-    size = _chunk_size(job, x)
-    chunks: list[Any] = [slice(i, i + size) for i in range(0, rows, size)]
-    if _tracing.on_host(x):
-        counted = ((job.targets.row_weight != 0) & (job.divisor != 0)).nonzero()[:, 0]
-        if len(counted) < rows:
-            rows = len(counted)
-            chunks = list(counted.tensor_split(math.ceil(rows / size))) if rows else []
-    scales = upstream.double() if _tracing.on_host(x) else upstream
-    scales = scales / torch.where(job.divisor == 0, 1, job.divisor)
-
-    losses = x.new_zeros(len(x), dtype=sums)
-    grad_x = x.new_zeros(x.shape) if wanted[0] else None
-    grad_weight = _empty(weight.shape, sums, device) if wanted[1] else None
-    grad_bias = x.new_zeros(len(weight), dtype=sums) if wanted[2] else None
-    products = Products(weight, bias, job.dtype)
-    buffer = _empty((min(rows, size), len(weight)), products.dtype, device)
-    for number, chunk in enumerate(chunks):
-        targets, part = job.targets.rows(chunk), x[chunk].to(job.dtype).to(products.dtype)
-        if not _tracing.on_host(x):
-            part = part.masked_fill(((targets.row_weight == 0) | (job.divisor == 0))[:, None], 0)
-        logits = buffer[: len(part)]
-        products.write_logits(part, logits)
-        scale = scales[chunk] if scales.ndim else scales
-        losses[chunk] = _solve_chunk(logits, targets, job, scale if any(wanted) else None)
-        if grad_x is not None:
-            grad_x[chunk] = products.input_gradient(logits).to(x.dtype)
-        if grad_weight is not None:
-            add_weight_gradient(grad_weight, logits, part, number == 0)
-        if grad_bias is not None:
-            add_bias_gradient(grad_bias, logits)
-    if grad_weight is not None and not chunks:
-        grad_weight.zero_()
-    return losses, [grad_x, grad_weight, grad_bias]
+def _row_scales(axes: Axes, targets: Targets, call: Call) -> tuple[Tensor, Tensor]:
+    """Each row's weight over the divisor, and what to add to the sum: NaN if there is no mean."""
+    if _route.on_host(targets.target):
+        weights, denominator = _kernel.scan(axes.shape, targets, call)
+        given = call.reduction.divisor
+        divisor = weights.new_tensor(denominator if given is None else given)
+    else:
+        rows = _labels.scan(axes, targets, call)
+        weights, divisor = rows.row_weight.flatten(), rows.divisor
+    # An infinite divisor must not turn the rows' scales to 0, which would hide it.
+    scales = torch.where((weights == 0) | (divisor == 0), 0, weights / (divisor + 0 * divisor))
+    return scales, 0 / divisor
 
 
 def sweep(
-    job: Job,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    wanted: tuple[bool, ...],
-    upstream: Tensor,
-) -> tuple[Tensor, list[Tensor | None]]:
-    if job.shard.group is not None or not _tracing.is_traced():
-        with torch.autocast(x.device.type, enabled=False):
-            return _sweep(job, x, weight, bias, wanted, upstream)
-    options = job.options
-    scalars = options.label_smoothing, options.temperature, options.softcap, options.z_loss
-    losses, *grads = torch.ops.fused_xent.linear(
-        x,
-        weight,
-        bias,
-        list(wanted),
-        upstream,
-        *job.targets,
-        job.divisor,
-        job.chunk_size,
-        job.dtype,
-        *scalars,
+    layer: Layer,
+    targets: Targets,
+    call: Call,
+    plan: Plan,
+    upstream: Tensor | None = None,
+    kept: Tensor | None = None,
+) -> Sweep:
+    """With `upstream` the loss is not meaningful. `kept` is the logits of an earlier sweep."""
+    with torch.autocast(layer.input.device.type, enabled=False), torch.no_grad():
+        return _sweep(layer, targets, call.read(), plan, upstream, kept)
+
+
+def _sweep(
+    layer: Layer,
+    targets: Targets,
+    call: Call,
+    plan: Plan,
+    upstream: Tensor | None,
+    kept: Tensor | None,
+) -> Sweep:
+    axes, sums = layer.axes(), loss_type(layer.input)
+    scales, undefined = _row_scales(axes, targets, call)
+    rows, classes, on_host = len(scales), axes.classes, _route.on_host(layer.input)
+    x = layer.input.reshape(rows, layer.input.shape[-1])
+    has_labels = Targets(targets.target).check_shapes(axes, classes)
+    target = targets.target.reshape((rows,) if has_labels else (rows, classes))
+    size = _chunk_size(x, classes, call, plan)
+    chunks: list[slice] | list[Tensor] = [slice(i, i + size) for i in range(0, rows, size)]
+    if on_host and len(counted := scales.nonzero()[:, 0]) < rows:
+        chunks = list(counted.tensor_split(math.ceil(len(counted) / size))) if len(counted) else []
+    if upstream is not None:
+        scales = torch.where(scales == 0, 0, scales * _private.with_memory(upstream).flatten())
+    row_call = call._replace(reduction=PER_ROW, unread={})
+
+    def empty(*shape: int, dtype: torch.dtype) -> Tensor:
+        return _kernel.with_huge_pages(x.new_empty(shape, dtype=dtype))
+
+    products = Products(layer.weight, layer.bias, plan.dtype)
+    losses = x.new_zeros(rows, dtype=sums)
+    grad_x = x.new_zeros(x.shape) if "input" in plan.gradients else None
+    grad_weight = empty(*layer.weight.shape, dtype=sums) if "weight" in plan.gradients else None
+    grad_bias = x.new_zeros(classes, dtype=sums) if "bias" in plan.gradients else None
+    buffer = empty(rows if plan.keeps_logits else min(rows, size), classes, dtype=products.dtype)
+    done = 0
+    for chunk in chunks:
+        part, scale = x[chunk].to(plan.dtype).to(products.dtype), scales[chunk]
+        if not on_host:
+            part = part.masked_fill((scale == 0)[:, None], 0)
+        own = slice(done, done + len(part))
+        logits = grad = buffer[own] if plan.keeps_logits else buffer[: len(part)]
+        if kept is None:
+            products.write_logits(part, logits)
+        else:
+            logits = kept[own]
+        own_targets = Targets(target[chunk], targets.weight, scale)
+        losses[chunk] = _evaluate(logits, own_targets, row_call, grad if plan.gradients else None)
+        if grad_x is not None:
+            grad_x[chunk] = products.input_gradient(grad).to(x.dtype)
+        if grad_weight is not None:
+            add_weight_gradient(grad_weight, grad, part, first=done == 0)
+        if grad_bias is not None:
+            add_bias_gradient(grad_bias, grad)
+        done = own.stop
+    if grad_weight is not None and not chunks:
+        grad_weight.zero_()
+    is_reduced = call.reduction.kind != "none"
+    # Autograd would forbid changing a view in place, so the result is a tensor of its own.
+    loss = (
+        (losses.sum() + undefined).to(sums) if is_reduced else losses.view(axes.batch_shape).clone()
     )
-    return losses, [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
-
-
-def _operator(
-    x: Tensor, weight: Tensor, bias: Tensor | None, wanted: list[bool], upstream: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
-    *targets, divisor, chunk_size, dtype, smoothing, temperature, softcap, z_loss = rest
-    options = Options(None, NONE, smoothing, None, temperature, softcap, z_loss)
-    job = Job(Targets(*targets), options, divisor, Shard(None, 0, len(weight)), chunk_size, dtype)
-    with torch.autocast(x.device.type, enabled=False), torch.no_grad():
-        losses, grads = _sweep(job, x, weight, bias, tuple(wanted), upstream)
-    return losses, *(x.new_empty(0) if grad is None else grad for grad in grads)
-
-
-def _fake(
-    x: Tensor, weight: Tensor, bias: Tensor | None, wanted: list[bool], *rest: Any
-) -> tuple[Tensor, ...]:
-    sums = _formulas.loss_type(x)
-    kinds = (x.shape, x.dtype), (weight.shape, sums), (weight.shape[:1], sums)
-    grads = (
-        x.new_empty(shape, dtype=dtype) if want else x.new_empty(0)
-        for (shape, dtype), want in zip(kinds, wanted, strict=True)
-    )
-    return x.new_empty(x.shape[0], dtype=sums), *grads
-
-
-_ops.library.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, bool[] wanted, Tensor upstream, Tensor? labels, "
-    "Tensor? probabilities, Tensor? class_weight, Tensor label_weight, Tensor row_weight, "
-    "Tensor poison, Tensor divisor, SymInt? chunk_size, ScalarType dtype, float label_smoothing, "
-    "float temperature, float? softcap, float z_loss) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-_ops.library.impl("linear", _operator, "CompositeExplicitAutograd")
-torch.library.register_fake("fused_xent::linear", _fake, lib=_ops.library)
+    gradients = grad_x if grad_x is None else grad_x.view(layer.input.shape), grad_weight, grad_bias
+    return Sweep(loss, buffer if plan.keeps_logits else None, gradients)

@@ -1,16 +1,22 @@
 """The functions that take logits."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from fused_xent._layout import Axes
-from fused_xent._options import check_integer
-from fused_xent._problem import Options
-from fused_xent.torch import _formulas, _ops, _tracing
-from fused_xent.torch._checks import check_targets, check_tensors, read_options
-from fused_xent.torch._shards import together
+from fused_xent._inputs.axes import Axes
+from fused_xent.torch._autograd import evaluate
+from fused_xent.torch._call import (
+    Number,
+    Targets,
+    check_floats,
+    check_reals,
+    read_call,
+    read_targets,
+)
+from fused_xent.torch._collectives import raise_on_all_ranks
+from fused_xent.torch._private import is_jit_tracing
+from fused_xent.torch._route import call_outside_graph, must_leave_graph
+from fused_xent.torch._shards import with_shard
 
 
 def cross_entropy(
@@ -21,85 +27,59 @@ def cross_entropy(
     ignore_index: int | None = -100,
     reduce: bool | None = None,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
+    label_smoothing: Number = 0.0,
     *,
     sample_weight: Tensor | None = None,
-    normalizer: Tensor | float | None = None,
+    normalizer: Number | None = None,
     axis: int | None = None,
-    temperature: float = 1.0,
-    softcap: float | None = None,
-    z_loss: float = 0.0,
-    process_group: Any = None,
+    temperature: Number = 1.0,
+    softcap: Number | None = None,
+    z_loss: Number = 0.0,
+    process_group: ProcessGroup | None = None,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, with the options of `fused_softmax_xent` as keywords.
 
     The classes are on axis 1, or 0 without a batch, unless `axis` says otherwise. With a
     `process_group`, `input` holds this rank's share of the classes.
     """
-    if size_average is not None or reduce is not None:
-        reduction = (
-            "none"
-            if reduce is not None and not reduce
-            else "sum"
-            if size_average is not None and not size_average
-            else "mean"
+    if must_leave_graph(input, process_group):
+        return call_outside_graph(cross_entropy, input, locals())
+    if reduce is not None and not reduce:
+        reduction = "none"
+    elif size_average is not None or reduce is not None:
+        reduction = "mean" if size_average is None or size_average else "sum"
+    with raise_on_all_ranks(process_group, input):
+        check_floats("input", input)
+        targets, axis = (
+            read_targets(target, weight, sample_weight),
+            min(1, input.ndim - 1) if axis is None else axis,
         )
-    given = ignore_index, label_smoothing, reduction, normalizer, temperature, softcap, z_loss
+        call = read_call(
+            axis, reduction, normalizer, ignore_index, label_smoothing, temperature, softcap, z_loss
+        )
+        if process_group is not None:
+            axes = Axes("input", tuple(input.shape), axis)
+            Targets(target).check_shapes(axes, axes.classes)
     if process_group is not None:
-        run = torch.compiler.disable(_sharded) if torch.compiler.is_compiling() else _sharded
-        return run(input, target, weight, sample_weight, axis, given, process_group)
-    tensors, class_axis, options = _read(input, target, weight, sample_weight, axis, given)
-    if _tracing.has_kernel(*tensors):
-        return _ops.loss(tensors, class_axis, options)  # type: ignore[no-any-return]
-    return _formulas.loss(tensors, class_axis, options)
-
-
-def _read(
-    input: Tensor,
-    target: Tensor,
-    weight: Any,
-    sample_weight: Any,
-    axis: int | None,
-    given: tuple[Any, ...],
-) -> tuple[_ops.Operands, int, Options]:
-    check_tensors("input", input, target=target, weight=weight, sample_weight=sample_weight)
-    options, divisor = read_options(*given)
-    class_axis = min(1, input.ndim - 1) if axis is None else check_integer("axis", axis)
-    return (input, target, weight, sample_weight, divisor), class_axis, options
-
-
-def _sharded(
-    input: Tensor,
-    target: Tensor,
-    weight: Any,
-    sample_weight: Any,
-    axis: int | None,
-    given: tuple[Any, ...],
-    group: Any,
-) -> Tensor:
-    with together(group, input.device):
-        tensors, class_axis, options = _read(input, target, weight, sample_weight, axis, given)
-        axes = Axes("input", tuple(input.shape), class_axis)
-    shard = check_targets(axes, target, weight, sample_weight, options, group)
-    return _formulas.loss(tensors, class_axis, options, shard)
+        call = with_shard(process_group, input, axes, targets, call)
+    return evaluate(input, targets, call)[0]
 
 
 def token_log_probs(
-    logits: Tensor, index: Tensor, *, temperature: float = 1.0, return_entropy: bool = False
+    logits: Tensor, index: Tensor, *, temperature: Number = 1.0, return_entropy: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Return log_softmax(logits / temperature) at `index`, for classes on the last axis.
 
     With `return_entropy`, also return each row's entropy, detached.
     """
-    check_tensors("logits", logits, index=index)
-    if index.shape != logits.shape[:-1]:
+    if must_leave_graph(logits, None):
+        return call_outside_graph(token_log_probs, logits, locals())
+    check_floats("logits", logits)
+    check_reals("index", index)
+    if not is_jit_tracing() and index.shape != logits.shape[:-1]:
         raise ValueError(
             f"index must have shape {tuple(logits.shape[:-1])}, got {tuple(index.shape)}"
         )
-    options, _ = read_options(None, 0.0, "none", None, temperature, None, 0.0)
-    tensors = logits, index, None, None, None
-    if _tracing.has_kernel(*tensors):
-        found = _ops.loss(tensors, -1, options, return_entropy)
-        return (-found[0], found[1]) if return_entropy else -found
-    loss = _formulas.loss(tensors, -1, options)
-    return (-loss, _formulas.entropy(logits, options.temperature)) if return_entropy else -loss
+    call = read_call(-1, "none", None, None, 0.0, temperature)
+    loss, entropy = evaluate(logits, Targets(index), call, return_entropy)
+    return -loss if entropy is None else (-loss, entropy)

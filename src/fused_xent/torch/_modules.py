@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
+from fused_xent.torch._call import LOSS_FIELDS, Number
 from fused_xent.torch._linear import linear_cross_entropy
 from fused_xent.torch._loss import cross_entropy
 
@@ -22,12 +24,12 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         *,
-        normalizer: float | None = None,
+        normalizer: Number | None = None,
         axis: int | None = None,
-        temperature: float = 1.0,
-        softcap: float | None = None,
-        z_loss: float = 0.0,
-        process_group: Any = None,
+        temperature: Number = 1.0,
+        softcap: Number | None = None,
+        z_loss: Number = 0.0,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
         self.normalizer, self.axis, self.process_group = normalizer, axis, process_group
@@ -39,7 +41,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         target: Tensor,
         *,
         sample_weight: Tensor | None = None,
-        normalizer: Tensor | float | None = None,
+        normalizer: Number | None = None,
     ) -> Tensor:
         return cross_entropy(
             input, target, axis=self.axis, **_keywords(self, sample_weight, normalizer)
@@ -56,30 +58,27 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         *,
         out_features: tuple[int, ...] = (),
         bias: bool = False,
-        device: Any = None,
+        device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
         reduction: str = "mean",
         weight: Tensor | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
-        options: Any = None,
-        normalizer: float | None = None,
-        temperature: float = 1.0,
-        softcap: float | None = None,
-        z_loss: float = 0.0,
+        options: "torch.nn.LinearCrossEntropyOptions | None" = None,
+        normalizer: Number | None = None,
+        temperature: Number = 1.0,
+        softcap: Number | None = None,
+        z_loss: Number = 0.0,
         chunk_size: int | None = None,
-        process_group: Any = None,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
         outputs = num_classes * math.prod(out_features)
         self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
         self.num_classes, self.out_features, self.options = num_classes, out_features, options
-        self.reduction, self.ignore_index, self.label_smoothing = (
-            reduction,
-            ignore_index,
-            label_smoothing,
-        )
+        self.reduction, self.ignore_index = reduction, ignore_index
+        self.label_smoothing = label_smoothing
         self.normalizer, self.chunk_size, self.process_group = normalizer, chunk_size, process_group
         self.temperature, self.softcap, self.z_loss = temperature, softcap, z_loss
 
@@ -89,7 +88,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         target: Tensor,
         *,
         sample_weight: Tensor | None = None,
-        normalizer: Tensor | float | None = None,
+        normalizer: Number | None = None,
     ) -> Tensor:
         shape = self.num_classes, *self.out_features
         weight, bias = self.linear.weight, self.linear.bias
@@ -105,18 +104,9 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
 
 def _keywords(
-    module: Any, sample_weight: Tensor | None, normalizer: Tensor | float | None
+    module: torch.nn.Module, sample_weight: Tensor | None, normalizer: Number | None
 ) -> dict[str, Any]:
-    names = (
-        "weight",
-        "ignore_index",
-        "reduction",
-        "label_smoothing",
-        "temperature",
-        "softcap",
-        "z_loss",
-        "process_group",
-    )
+    names = *LOSS_FIELDS, "weight", "reduction", "process_group"
     keywords = {name: getattr(module, name) for name in names}
     keywords["sample_weight"] = sample_weight
     keywords["normalizer"] = module.normalizer if normalizer is None else normalizer

@@ -8,15 +8,17 @@ from torch import Tensor
 
 # Types are converted in blocks of this many elements, and more on a device, where launches cost.
 _BLOCK: Final = 1 << 20
+_INSTRUCTIONS: Final = {torch.bfloat16: ("avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
+_EMULATED_TYPES: Final = tuple(
+    dtype
+    for dtype, names in _INSTRUCTIONS.items()
+    if not any(map(torch.cpu.get_capabilities().get, names))
+)
 
 
 def chunk_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Without hardware for a half type, a CPU multiplies it many times faster as float32."""
-    if device.type != "cpu" or dtype.itemsize > 2:
-        return dtype
-    features = torch.cpu.get_capabilities()
-    names = ("avx512_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
-    return dtype if any(map(features.get, names)) else torch.float32
+    return torch.float32 if device.type == "cpu" and dtype in _EMULATED_TYPES else dtype
 
 
 def _blocks(matrix: Tensor) -> Iterator[slice]:

@@ -21,6 +21,7 @@ def causal_lm_loss(
     """A replacement for `ForCausalLMLoss`: `model.loss_function = causal_lm_loss`."""
     if shift_labels is None:
         # Shifting the labels, not the logits, leaves the gradient in one piece.
+        labels = labels if labels.is_floating_point() else labels.long()
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     rows = logits.hidden if isinstance(logits, PendingLogits) else logits
     target = shift_labels.reshape(rows.shape[:-1]).to(rows.device)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 
-from fused_xent._options import check_integer
 from fused_xent._version import __version__
 
 _MOST = 4096
@@ -33,10 +32,11 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Set the most threads that one call uses, for the whole process. Results do not change."""
     global count
-    threads = check_integer("the number of threads", n)
-    if not 1 <= threads <= _MOST:
-        raise ValueError(f"the number of threads must be from 1 to {_MOST}, got {threads}")
-    count = threads
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"the number of threads must be an integer, got {n!r}")
+    if not 1 <= n <= _MOST:
+        raise ValueError(f"the number of threads must be from 1 to {_MOST}, got {n}")
+    count = int(n)
 
 
 with contextlib.suppress(ImportError, AttributeError):  # threadpoolctl is absent, or before 3.2

@@ -1,26 +1,33 @@
 """Tensors of torch and JAX as NumPy arrays and back, without copies or importing either."""
 
 import ctypes
-import mmap
+import functools
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from fused_xent._problem import BFLOAT16, Array
+from fused_xent._backends.protocol import BFLOAT16, Array, DType
+
+# An array, a tensor, a data frame or nested lists, as a caller holds it or gets it back.
+Data: TypeAlias = Any
 
 
-def is_torch(value: Any) -> bool:
+class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """The memory from an address on, as a buffer that keeps its `owner` alive."""
+
+
+def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def is_jax(value: Any) -> bool:
+def is_jax(value: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.Array)
 
 
-def on_gpu(value: Any) -> bool:
+def on_gpu(value: Data) -> bool:
     """Whether this is a CUDA tensor of torch, or a CuPy array."""
     cupy = sys.modules.get("cupy")
     return (
@@ -28,7 +35,7 @@ def on_gpu(value: Any) -> bool:
     )
 
 
-def refuse_autograd(name: str, value: Any) -> None:
+def refuse_autograd(name: str, value: Data) -> None:
     if is_torch(value) and value.requires_grad:
         raise ValueError(
             f"{name} requires grad, and this call is not recorded by autograd: pass "
@@ -36,31 +43,42 @@ def refuse_autograd(name: str, value: Any) -> None:
         )
 
 
-def view_of_torch(tensor: Any) -> Any:
-    """The memory of a CPU tensor as an array, whether or not it requires grad."""
-    torch = sys.modules["torch"]
-    if tensor.dtype is torch.bfloat16:
-        return tensor.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
-    # Forcing costs as much again, so it is kept for the cases that need it.
-    return tensor.numpy(force=torch.is_grad_enabled() or tensor.is_neg())
+@functools.cache
+def numpy_type(dtype: object) -> DType:
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
-def to_numpy(name: str, value: Any) -> Array:
+def view_of_torch(tensor: Data) -> Array:
+    """A tensor's memory as an array. `Tensor.numpy` would leave its storage unresizable."""
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    dtype, address = numpy_type(tensor.dtype), tensor.data_ptr()
+    if address == tensor.storage_offset() * dtype.itemsize:
+        if tensor.numel():
+            raise RuntimeError("the tensor has no memory of its own, or its storage was freed")
+        return np.empty(tensor.shape, dtype)
+    memory = _Memory.from_address(address)
+    memory.owner = tensor
+    strides = None if tensor.is_contiguous() else [s * dtype.itemsize for s in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, memory, 0, strides)
+
+
+def to_numpy(name: str, value: Data) -> Array:
     if not value.is_cpu if is_torch(value) else on_gpu(value):
         raise TypeError(f"{name} must be on the CPU for this call, got an array on {value.device}")
     refuse_autograd(name, value)
     if is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer):
         raise TypeError(f"{name} must be data, got a JAX tracer: use fused_xent.jax")
     try:
-        return np.asarray(view_of_torch(value) if is_torch(value) else value)
+        return view_of_torch(value) if is_torch(value) else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must be a dense array of real numbers: {error}") from None
 
 
-def like(model: Any, result: Any) -> Any:
-    """A NumPy result in the library of `model`."""
+def to_library_of(model: Data, result: Data) -> Data:
+    """A NumPy result as an array of the library that `model` belongs to."""
     if type(model) is np.ndarray or not isinstance(result, np.ndarray | np.generic):
         return result
     if is_torch(model):
@@ -71,17 +89,6 @@ def like(model: Any, result: Any) -> Any:
     return sys.modules["jax"].device_put(result) if is_jax(model) else result
 
 
-def mark_written(out: Any) -> None:
+def mark_written(out: Data) -> None:
     if is_torch(out):
         sys.modules["torch"].autograd.graph.increment_version(out)
-
-
-def prefer_huge_pages(fresh: Array) -> None:
-    """Do for a framework's new dense buffer what NumPy does for its own.
-
-    Faulting in small pages costs several times as much as the kernel.
-    """
-    if sys.platform == "linux" and fresh.nbytes >= 1 << 22:
-        skipped = -fresh.ctypes.data % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(fresh.ctypes.data + skipped), fresh.nbytes - skipped
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

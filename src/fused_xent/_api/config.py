@@ -1,7 +1,7 @@
 """What this installation runs on."""
 
 from fused_xent import _backends
-from fused_xent._threads import get_num_threads
+from fused_xent._runtime.threads import get_num_threads
 from fused_xent._version import __version__
 
 

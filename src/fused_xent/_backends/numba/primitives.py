@@ -15,8 +15,12 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from fused_xent._backends.protocol import STATISTICS
+
 F = TypeVar("F", bound=Callable[..., Any])
+# Numba's own types, which have no Python counterpart.
 Pointer = Any
+Record = Any
 
 # The codes of the storage types.
 F16, BF16, F32, F64, I32, I64 = range(6)
@@ -56,6 +60,7 @@ floats: Final = _reinterpret(types.CPointer(types.float32), "inttoptr")
 doubles: Final = _reinterpret(types.CPointer(types.float64), "inttoptr")
 int32s: Final = _reinterpret(types.CPointer(types.int32), "inttoptr")
 int64s: Final = _reinterpret(types.CPointer(types.int64), "inttoptr")
+statistics_at: Final = _reinterpret(numba.from_dtype(STATISTICS), "inttoptr")
 _bits_of_float: Final = _reinterpret(types.uint32, "bitcast")
 _bits_of_double: Final = _reinterpret(types.int64, "bitcast")
 _float_of_bits: Final = _reinterpret(types.float32, "bitcast")
@@ -153,7 +158,7 @@ def _scaled_series(x: float, coefficients: Any, rounded: float) -> Any:
 
 
 @compiled(fastmath={"contract"})
-def exponentiate(values: Pointer, n: int, top: float, unit: Any, code: int) -> None:
+def exponentiate(values: Pointer, n: int, top: float, unit: Record, code: int) -> None:
     """Replace each x <= top with exp((x - top) / unit), or 0 if that is subnormal.
 
     The relative error is 5e-16 for float64 storage, else 1e-8. `unit` holds its own inverse, and

@@ -1,12 +1,12 @@
 """Between the caller's axes and a backend's rows and classes."""
 
+import functools
 import math
-from typing import Any
 
 import numpy as np
 
-from fused_xent._options import check_integer
-from fused_xent._problem import Array
+from fused_xent._backends.protocol import Array
+from fused_xent._spec.checks import check_integer
 
 
 class Axes:
@@ -14,12 +14,11 @@ class Axes:
 
     __slots__ = ("axis", "batch_shape", "classes", "shape")
 
-    def __init__(self, name: str, shape: tuple[int, ...], axis: Any) -> None:
+    def __init__(self, name: str, shape: tuple[int, ...], axis: int) -> None:
         ndim = len(shape)
         if ndim == 0:
             raise ValueError(f"{name} must have a class axis, got a scalar")
-        if type(axis) is not int:
-            axis = check_integer("axis", axis)
+        axis = check_integer("axis", axis)
         if not -ndim <= axis < ndim:
             raise ValueError(f"axis must be in [{-ndim}, {ndim}) for shape {shape}, got {axis}")
         self.shape = shape
@@ -27,7 +26,7 @@ class Axes:
         self.classes: int = shape[axis]
         if self.classes == 0:
             raise ValueError(f"{name} must have at least one class, got shape {shape}")
-        self.batch_shape = shape[:-1] if axis == -1 else self._without_classes(shape)
+        self.batch_shape = self._without_classes(shape)
 
     def _without_classes(self, per_axis: tuple[int, ...]) -> tuple[int, ...]:
         return per_axis[: self.axis] + per_axis[self.axis + 1 :]
@@ -41,19 +40,16 @@ class Axes:
 class Layout(Axes):
     """Puts the class axis last and the batch axes in memory order, so rows are read in turn."""
 
-    __slots__ = ("_order",)
+    __slots__ = ("_order", "rows")
 
-    def __init__(self, name: str, logits: Array, axis: Any) -> None:
-        Axes.__init__(self, name, logits.shape, axis)
-        self._order: list[int] | None = None
-        last = logits.ndim - 1
-        if self.axis != last or (last > 1 and not logits.flags.c_contiguous):
-            strides = self._without_classes(logits.strides)
-            self._order = sorted(range(last), key=lambda batch_axis: -abs(strides[batch_axis]))
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.batch_shape)
+    def __init__(
+        self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], axis: int
+    ) -> None:
+        super().__init__(name, shape, axis)
+        self.rows, strides = math.prod(self.batch_shape), self._without_classes(strides)
+        order = sorted(range(len(strides)), key=lambda batch_axis: -abs(strides[batch_axis]))
+        is_in_order = self.axis == len(strides) and order == sorted(order)
+        self._order = None if is_in_order else order
 
     def matrix(self, array: Array) -> Array:
         """A view of an array of the logits' shape."""
@@ -67,10 +63,10 @@ class Layout(Axes):
             array = array.reshape(self.batch_shape).transpose(self._order)
         return array.ravel()
 
-    def per_row(self, column: Array) -> Any:
-        """The inverse of `column`; a scalar if there is no batch axis."""
+    def per_row(self, column: Array) -> Array:
+        """The inverse of `column`, as a view."""
         if self._order is None:
-            return column.reshape(self.batch_shape)[()]
+            return column.reshape(self.batch_shape)
         ordered = column.reshape([self.batch_shape[i] for i in self._order])
         return ordered.transpose(np.argsort(self._order))
 
@@ -79,3 +75,11 @@ class Layout(Axes):
         order = self._order or range(len(self.batch_shape))
         index = np.unravel_index(row, [self.batch_shape[i] for i in order])
         return tuple(int(i) for _, i in sorted(zip(order, index, strict=True)))
+
+
+_known_layout = functools.lru_cache(Layout)
+
+
+def layout_of(name: str, logits: Array, axis: int) -> Layout:
+    make = _known_layout if type(axis) is int else Layout
+    return make(name, logits.shape, logits.strides, axis)

@@ -1,0 +1,29 @@
+// The stages of a call apart, for rows whose classes are spread over several processes.
+#pragma once
+
+#include "fused_xent/fused_xent.h"
+
+namespace fused_xent {
+
+// One row's statistics. _backends/protocol.py defines them, and has the same layout.
+struct Statistics {
+  double max, rest, mass, gap, low_mass, top_mass, label_logit;
+};
+
+// The matrices hold one shard of the classes. Labels and class weights refer to all of them.
+struct StagedProblem : Problem {
+  std::int64_t first_class = 0, other_classes = 0;
+  std::int64_t all_classes() const { return classes + other_classes; }
+
+  // If given, this receives each row's statistics, and the call ends there.
+  Statistics* measured = nullptr;
+  // If given, these are the whole rows' statistics, and the call finishes and writes from them.
+  const Statistics* statistics = nullptr;
+};
+
+double evaluate_stages(const StagedProblem& problem);
+
+// Returns the mean's denominator. `row_weights`, if given, receives 0 for an ignored row.
+double scan(const StagedProblem& problem, double* row_weights);
+
+}  // namespace fused_xent

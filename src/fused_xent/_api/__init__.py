@@ -1,0 +1,1 @@
+"""The array-level calls."""

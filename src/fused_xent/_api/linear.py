@@ -1,0 +1,108 @@
+"""A linear layer and the loss in one, without holding the logits."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fused_xent._api.batch import Batch, without_logits
+from fused_xent._api.chunks import LinearLoss, choose_chunk_size, split_rows
+from fused_xent._backends.protocol import FLOAT32, FLOAT64
+from fused_xent._inputs.arrays import as_logits
+from fused_xent._inputs.axes import Axes
+from fused_xent._inputs.targets import Shaped
+from fused_xent._inputs.tensors import Data, to_library_of
+from fused_xent._runtime.float_mode import default_float_mode
+from fused_xent._spec.checks import FINITE, check_integer, check_number
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.reduction import PER_ROW, SUM, Kind, Reduction
+
+
+class LinearResult(NamedTuple):
+    loss: Data
+    grad_x: Data
+    grad_weight: Data
+    grad_bias: Data
+
+
+def check_linear_shapes(name: str, x: Shaped, weight: Shaped, bias: Shaped | None) -> Axes:
+    """Return the axes of the logits."""
+    if not len(x.shape) or len(weight.shape) != 2 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"{name} and linear_weight must have shapes (..., features) and (classes, features), "
+            f"got {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    classes = weight.shape[0]
+    if bias is not None and tuple(bias.shape) != (classes,):
+        raise ValueError(f"linear_bias must have shape ({classes},), got {tuple(bias.shape)}")
+    return Axes("linear_weight", (*x.shape[:-1], classes), -1)
+
+
+def check_chunk_size(given: int | None) -> int | None:
+    size = None if given is None else check_integer("chunk_size", given)
+    if size is not None and size < 1:
+        raise ValueError(f"chunk_size must be at least 1, got {size}")
+    return size
+
+
+@default_float_mode
+def fused_linear_xent(
+    x: Data,
+    linear_weight: Data,
+    targets: Data,
+    *,
+    linear_bias: Data = None,
+    weight: Data = None,
+    sample_weight: Data = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    reduction: Kind = "mean",
+    normalizer: float | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    grad_scale: float = 1.0,
+    chunk_size: int | None = None,
+    backend: str | None = None,
+) -> LinearResult:
+    """Return the loss of `x @ linear_weight.T + linear_bias` and the gradients of those three.
+
+    The logits exist only `chunk_size` rows at a time. `grad_bias` is None without a bias. The
+    other options are those of `fused_softmax_xent`.
+    """
+    loss = CrossEntropy(ignore_index, label_smoothing, temperature, softcap, z_loss)
+    divisor = Reduction(reduction, normalizer).divisor
+    inputs, matrix = as_logits("x", x), as_logits("linear_weight", linear_weight)
+    bias = None if linear_bias is None else as_logits("linear_bias", linear_bias)
+    axes = check_linear_shapes("x", inputs, matrix, bias)
+    batch = Batch(without_logits(axes.shape), targets, weight, sample_weight, loss, -1, backend)
+    row_weights, denominator = batch.scan()
+    divisor = denominator if divisor is None else divisor
+    counted = np.flatnonzero((row_weights != 0) & (divisor != 0))
+
+    # NumPy has no fast product for half types.
+    dtype = FLOAT64 if FLOAT64 in (inputs.dtype, matrix.dtype) else FLOAT32
+    rows, row_bytes = len(row_weights), axes.classes * dtype.itemsize
+    size = check_chunk_size(chunk_size) or choose_chunk_size(rows, row_bytes)
+    is_soft = batch.labels is None
+    objective = LinearLoss(
+        x=inputs.reshape(rows, inputs.shape[-1]),
+        targets=batch.targets.reshape((rows, axes.classes) if is_soft else rows),
+        row_weights=row_weights / (divisor if math.isfinite(divisor) else math.nan),
+        chunks=split_rows(counted, size),
+        loss=loss,
+        class_weight=batch.weight,
+        reduction=PER_ROW if reduction == "none" else SUM,
+        grad_scale=check_number("grad_scale", grad_scale, FINITE),
+        backend=backend,
+    )
+    grad_x = np.zeros(objective.x.shape, inputs.dtype)
+    value, grad_weight, grad_bias = objective(matrix.astype(dtype, copy=False), bias, grad_x)
+    value = np.asarray(value if divisor else math.nan, dtype)
+    results = (
+        value.reshape(axes.batch_shape if reduction == "none" else ())[()],
+        grad_x.reshape(inputs.shape),
+        grad_weight.astype(matrix.dtype, copy=False),
+        None if bias is None or grad_bias is None else grad_bias.astype(bias.dtype),
+    )
+    return LinearResult(*(to_library_of(x, result) for result in results))

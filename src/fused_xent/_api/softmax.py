@@ -1,0 +1,114 @@
+"""Softmax and its relatives."""
+
+import math
+import sys
+from typing import TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fused_xent._backends import get_backend
+from fused_xent._backends.protocol import FLOAT64, LOSS_TYPES, Array, Problem, SoftmaxForm
+from fused_xent._inputs.arrays import as_logits
+from fused_xent._inputs.axes import layout_of
+from fused_xent._inputs.outputs import empty_like
+from fused_xent._inputs.tensors import Data, to_library_of
+from fused_xent._runtime import threads
+from fused_xent._runtime.float_mode import default_float_mode
+from fused_xent._spec.checks import Range, check_integer, check_number
+from fused_xent._spec.cross_entropy import CrossEntropy
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+_NO_OPTIONS = CrossEntropy()
+_BASES = Range(sys.float_info.min, sys.float_info.max, "finite and > 0")
+
+
+class _Rows:
+    """An array whose class axes are made one. That copies it unless they adjoin in memory."""
+
+    def __init__(self, name: str, given: Data, axis: Axis) -> None:
+        self.values = x = as_logits(name, given)
+        self._shape, self._order = x.shape, None
+        if axis is None or isinstance(axis, tuple):
+            numbers = range(x.ndim) if axis is None else [check_integer("axis", i) for i in axis]
+            self._axes = normalize_axis_tuple(numbers, x.ndim, "axis")
+            batch = [i for i in range(x.ndim) if i not in self._axes]
+            self._order = batch + sorted(self._axes, key=lambda i: -abs(x.strides[i]))
+            classes = math.prod(x.shape[i] for i in self._axes)
+            self.values = x.transpose(self._order).reshape(*(x.shape[i] for i in batch), classes)
+            axis = -1
+        self.layout = layout_of(name, self.values, axis)
+        self.matrix = self.layout.matrix(self.values)
+
+    def split_classes(self, array: Array) -> Array:
+        """An array of the shape of `values`, in the shape that was given."""
+        if self._order is None:
+            return array
+        ordered = array.reshape([self._shape[i] for i in self._order])
+        return ordered.transpose(np.argsort(self._order))
+
+    def keep_axes(self, per_row: Array) -> Array:
+        return np.expand_dims(per_row, self.layout.axis if self._order is None else self._axes)
+
+
+def softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data:
+    """Return exp(x) / sum(exp(x)) over `axis`, or over all axes for None, in the type of `x`."""
+    return _normalise(x, axis, "softmax", backend)
+
+
+def log_softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data:
+    """Return the logarithm of the softmax, accurate even where that is 0 or 1 after rounding."""
+    return _normalise(x, axis, "log_softmax", backend)
+
+
+def _normalise(x: Data, axis: Axis, form: SoftmaxForm, backend: str | None) -> Data:
+    rows = _Rows("x", x, axis)
+    out = empty_like(rows.values)
+    problem = Problem(rows.matrix, _NO_OPTIONS, threads.count, softmax_form=form)
+    problem.out = rows.layout.matrix(out)
+    get_backend(backend).evaluate(problem)
+    return to_library_of(x, rows.split_classes(out))
+
+
+def logsumexp(
+    x: Data, axis: Axis = -1, *, keepdims: bool = False, backend: str | None = None
+) -> Data:
+    """Return log(sum(exp(x))) over `axis`: float64 for float64, else float32."""
+    rows = _Rows("x", x, axis)
+    problem = Problem(rows.matrix, _NO_OPTIONS, threads.count, softmax_form="softmax")
+    problem.logsumexp = column = np.empty(rows.layout.rows, LOSS_TYPES[rows.values.dtype])
+    get_backend(backend).evaluate(problem)
+    # Where the softmax is undefined, this still has a limit: the maximum, be it +inf, -inf or NaN.
+    undefined = np.isnan(column)
+    if undefined.any():
+        with np.errstate(invalid="ignore"):
+            np.copyto(column, np.ravel(rows.matrix.max(axis=-1)), where=undefined)
+    result = rows.layout.per_row(column)
+    return to_library_of(x, rows.keep_axes(result) if keepdims else result[()])
+
+
+@default_float_mode
+def entropy(p: Data, axis: Axis = -1, base: float | None = None) -> Data:
+    """Return -sum(p * log(p)) over `axis`, after dividing p by its sum there.
+
+    0 * log(0) is 0. The result is in nats, or in bits with `base=2`.
+    """
+    unit = 1.0 if base is None else math.log(check_number("base", base, _BASES))
+    if unit == 0:
+        raise ValueError("base must not be 1, got 1")
+    rows = _Rows("p", p, axis)
+    ratios = np.array(rows.matrix, FLOAT64, order="C").reshape(-1, rows.layout.classes)
+    negative = ratios < 0
+    if negative.any():
+        raise ValueError(f"p must hold probabilities >= 0, got {ratios[negative][0]}")
+    # Relative to the largest value no sum overflows, and without that value none loses the rest.
+    top = np.arange(len(ratios)), ratios.argmax(axis=1)
+    ratios /= ratios[top][:, None]
+    ratios[top] -= 1
+    terms = np.log(ratios, out=np.zeros_like(ratios), where=ratios > 0)
+    terms *= ratios
+    rest = ratios.sum(axis=1)
+    nats = np.log1p(rest) - terms.sum(axis=1) / (1 + rest)
+    result = (nats / unit).astype(LOSS_TYPES[rows.values.dtype])
+    return to_library_of(p, rows.layout.per_row(result)[()])

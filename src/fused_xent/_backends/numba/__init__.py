@@ -1,0 +1,149 @@
+"""The Numba backend: describes a problem to the kernel, and runs it on threads."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Final
+
+import numpy as np
+
+from fused_xent._backends import protocol
+from fused_xent._backends.numba import primitives
+from fused_xent._backends.numba.kernel import TASK, decode_labels, run_rows, scratch_size
+from fused_xent._backends.protocol import INT64, Array, BadRowError, Problem, Shard
+from fused_xent._runtime.float_mode import default_float_mode
+
+_CODES: Final = {
+    protocol.FLOAT16: primitives.F16,
+    protocol.BFLOAT16: primitives.BF16,
+    protocol.FLOAT32: primitives.F32,
+    protocol.FLOAT64: primitives.F64,
+    protocol.INT32: primitives.I32,
+    protocol.INT64: primitives.I64,
+}
+_LN2: Final = Fraction("0.693147180559945309417232121458176568")
+# Less work than this does not pay for starting a thread.
+_ELEMENTS_PER_THREAD: Final = 1 << 18
+
+
+def _address(array: Array | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+@functools.lru_cache
+def _unit(unit: float) -> tuple[float, float, float]:
+    """1 / unit, and unit * ln 2 as a part whose multiples are exact plus what that leaves."""
+    period = Fraction(unit) * _LN2
+    mantissa, exponent = math.frexp(period)
+    high = math.ldexp(round(mantissa * 2**40), exponent - 40)
+    return 1 / unit, high, float(period - Fraction(high))
+
+
+def _run_on_threads(run: Callable[[Array, int, int], None], rows: int, problem: Problem) -> None:
+    """Threads of the call's own keep it safe under fork, and they inherit its float mode."""
+    work = problem.logits.size + 16 * rows
+    threads = max(1, min(problem.threads, rows, work // _ELEMENTS_PER_THREAD))
+    scratch = np.empty((threads, scratch_size(problem.logits.shape[-1])))
+    bounds = [rows * part // threads for part in range(threads + 1)]
+    shares = list(zip(scratch, bounds, bounds[1:], strict=False))
+    run(scratch[0], 0, 0)  # This compiles, so that an error is raised here and not in a worker.
+    workers = []
+    with contextlib.suppress(RuntimeError):  # If no thread can be had, the caller does the rest.
+        while len(shares) > 1:
+            worker = threading.Thread(target=run, args=shares[-1])
+            worker.start()
+            workers.append(worker)
+            shares.pop()
+    try:
+        for share in shares:
+            run(*share)
+    finally:
+        for worker in workers:
+            worker.join()
+
+
+class _Call:
+    """A scanned problem: each row's class, and its weight, which is 0 if it is ignored."""
+
+    def __init__(self, problem: Problem) -> None:
+        rows, given = math.prod(problem.logits.shape[:-1]), problem.sample_weight
+        self.problem, self.shard = problem, problem.shard or Shard(0, problem.logits.shape[-1])
+        self.weights = shares = np.ones(rows) if given is None else given.astype(float)
+        self.labels = np.zeros(rows, INT64)
+        if problem.labels is not None:
+            address, code = _address(problem.labels), _CODES[problem.labels.dtype]
+            classes, ignored = self.shard.all_classes, problem.ignore_index
+            bad = decode_labels(
+                address, code, classes, ignored is not None, ignored or 0, self.labels, self.weights
+            )
+            if bad >= 0:
+                raise BadRowError(bad)
+            if problem.weight is not None:
+                shares = np.where(shares == 0, 0, shares * problem.weight[self.labels])
+        self.denominator = float(shares.sum())
+        self.divisor = self.denominator if problem.divisor is None else problem.divisor
+
+    def run(self, measured: Array | None = None) -> Array:
+        """Return the rows' losses; or, with `measured`, only fill that with their statistics."""
+        problem, loss, rows = self.problem, self.problem.loss, len(self.labels)
+        tasks = np.zeros(1, TASK)
+        task, geometry = tasks[0], [problem.logits.shape[:-1] or (1,)]
+        for name in "logits", "probabilities", "out", "hessian":
+            matrix = getattr(problem, name)
+            geometry.append((problem.logits if matrix is None else matrix).strides[:-1] or (0,))
+            if matrix is not None:
+                step = matrix.strides[-1] // matrix.itemsize
+                task[name] = _address(matrix), _CODES[matrix.dtype], step
+        task["temperature"] = _unit(loss.temperature)
+        if loss.softcap is not None:
+            task["softcap"], task["half_softcap"] = loss.softcap, _unit(loss.softcap / 2)
+        task["smoothing"], task["z_loss"] = loss.label_smoothing, loss.z_loss
+        scale = 1 / (self.divisor or 1) / loss.temperature
+        task["scale"], task["hessian_scale"] = scale * problem.grad_scale, scale / loss.temperature
+        task["classes"], task["weight"] = problem.logits.shape[-1], _address(problem.weight)
+        task["first_class"], task["all_classes"] = self.shard
+        task["has_labels"], task["zero_derivatives"] = problem.labels is not None, self.divisor == 0
+        task["has_loss"] = problem.softmax_form is None
+        task["is_log_softmax"] = problem.softmax_form == "log_softmax"
+        task["measured"], task["statistics"] = _address(measured), _address(problem.statistics)
+        wanted = (name for name in ("logsumexp", "entropy") if getattr(problem, name) is not None)
+        columns = {name: np.zeros(rows) for name in wanted}
+        for name, column in columns.items():
+            task[name] = _address(column)
+        if problem.prediction is not None:
+            problem.prediction.fill(-1)
+            task["prediction"] = _address(problem.prediction)
+
+        losses = np.zeros(rows)
+        arguments = tasks, np.array(geometry, INT64), self.labels, self.weights, losses
+        _run_on_threads(functools.partial(run_rows, *arguments), rows, problem)
+        for name, column in columns.items():
+            getattr(problem, name)[...] = column
+        return losses
+
+
+@default_float_mode
+def scan(problem: Problem, row_weights: Array | None, /) -> float:
+    call = _Call(problem)
+    if row_weights is not None:
+        row_weights[:] = call.weights
+    return call.denominator
+
+
+@default_float_mode
+def measure(problem: Problem, statistics: Array, /) -> None:
+    statistics.fill(0)
+    _Call(problem).run(statistics)
+
+
+@default_float_mode
+def evaluate(problem: Problem, /) -> float:
+    call = _Call(problem)
+    losses = call.run()
+    if problem.row_loss is not None:
+        problem.row_loss[...] = losses
+    reduced = losses.sum() / call.divisor if call.divisor else math.nan
+    return float(protocol.LOSS_TYPES[problem.logits.dtype].type(reduced))

@@ -1,0 +1,311 @@
+"""The Numba kernel: one row at a time, in float64 whatever the storage type."""
+
+import math
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from fused_xent._backends.numba.primitives import (
+    F32,
+    I32,
+    I64,
+    Pointer,
+    Record,
+    compiled,
+    doubles,
+    entry_point,
+    exponentiate,
+    floats,
+    int32s,
+    int64s,
+    largest,
+    load,
+    statistics_at,
+    store,
+    total,
+)
+from fused_xent._backends.protocol import LONE_TOP_REST, STATISTICS, Array
+
+# Arrays are given by address, which is 0 for one that is absent. Steps are in elements.
+_MATRIX: Final = [("address", "i8"), ("code", "i8"), ("step", "i8")]
+_UNIT: Final = [("inverse", "f8"), ("high", "f8"), ("low", "f8")]
+TASK: Final = np.dtype(
+    [(name, _MATRIX) for name in ("logits", "probabilities", "out", "hessian")]
+    + [(name, _UNIT) for name in ("temperature", "half_softcap")]
+    + [(name, "f8") for name in ("softcap", "smoothing", "z_loss", "scale", "hessian_scale")]
+    + [(name, "i8") for name in ("classes", "first_class", "all_classes", "weight")]
+    + [(name, "i8") for name in ("has_labels", "has_loss", "is_log_softmax", "zero_derivatives")]
+    + [(name, "i8") for name in ("measured", "statistics", "logsumexp", "entropy", "prediction")]
+)
+# The rows of `geometry`: the batch shape, then each matrix's strides in bytes.
+_SHAPE, _LOGITS, _PROBABILITIES, _OUT, _HESSIAN = range(5)
+_STATISTICS_BYTES: Final = STATISTICS.itemsize
+_LOWEST: Final = np.finfo(np.float64).min
+
+
+class _Scratch(NamedTuple):
+    """A value for each class of one row."""
+
+    z: Pointer  # the logits, then their exponentials, then the output
+    a: Pointer  # the probabilities, then the target masses
+    side: Pointer  # the softcap's slopes, or the Hessian
+    terms: Pointer
+
+
+def scratch_size(classes: int) -> int:
+    """The doubles that a thread needs: a _Scratch, one row's statistics, and a line of padding."""
+    return len(_Scratch._fields) * classes + _STATISTICS_BYTES // 8 + 16
+
+
+@entry_point
+def decode_labels(
+    address: int,
+    code: int,
+    classes: int,
+    ignores: bool,
+    ignored: int,
+    labels: Array,
+    weights: Array,
+) -> int:
+    """Fill `labels`, and zero the weights of ignored rows. Return the first bad row, or -1."""
+    for row in range(len(labels)):
+        if code in (I32, I64):
+            label = int32s(address)[row] if code == I32 else int64s(address)[row]
+        else:
+            value = floats(address)[row] if code == F32 else doubles(address)[row]
+            if not (-(2.0**63) <= value < 2.0**63 and value == np.floor(value)):
+                return row
+            label = np.int64(value)
+        if ignores and label == ignored:
+            label = weights[row] = 0
+        elif not 0 <= label < classes:
+            return row
+        labels[row] = label
+    return -1
+
+
+@compiled()
+def _row_address(matrix: Record, geometry: Pointer, which: int, axes: int, row: int) -> int:
+    address = matrix.address
+    for axis in range(axes - 1, 0, -1):
+        row, index = divmod(row, geometry[axis])
+        address += index * geometry[which * axes + axis]
+    return int(address + row * geometry[which * axes])
+
+
+@compiled()
+def _first_largest(values: Pointer, n: int) -> int:
+    best = 0
+    for c in range(n):
+        if values[c] != values[c]:
+            return c
+        if values[c] > values[best]:
+            best = c
+    return best
+
+
+@compiled()
+def _apply_softcap(task: Record, z: Pointer, slopes: Pointer) -> None:
+    for c in range(task.classes):
+        slopes[c] = -abs(z[c])
+    exponentiate(slopes, task.classes, 0.0, task.half_softcap, task.logits.code)
+    for c in range(task.classes):
+        decay = slopes[c]
+        if math.isinf(z[c]):
+            slopes[c] = 1
+        else:
+            slopes[c] = 4 * decay / (1 + decay) ** 2
+            z[c] = task.softcap * math.tanh(z[c] / task.softcap)
+
+
+@compiled()
+def _total_without(values: Pointer, n: int, left_out: int) -> float:
+    kept, values[left_out] = values[left_out], 0
+    found = total(values, n)
+    values[left_out] = kept
+    return found
+
+
+@compiled()
+def _has_masses(task: Record) -> bool:
+    return bool(task.has_loss and (task.smoothing != 0 or not task.has_labels))
+
+
+@compiled()
+def _fill_masses(task: Record, a: Pointer) -> None:
+    keep, share = 1 - task.smoothing, task.smoothing / task.all_classes
+    for c in range(task.classes):
+        a[c] = share if task.has_labels else keep * a[c] + share
+    if task.weight:
+        weight = doubles(task.weight + 8 * task.first_class)
+        for c in range(task.classes):
+            a[c] *= weight[c]
+
+
+@compiled()
+def _weighted_gap(weights: Pointer, z: Pointer, top: float, n: int, terms: Pointer) -> float:
+    for c in range(n):
+        terms[c] = 0.0 if weights[c] == 0 else weights[c] * (top - z[c])
+    return total(terms, n)
+
+
+@compiled()
+def _find_top(e: Pointer, n: int) -> int:
+    for c in range(n):
+        if e[c] == 1:
+            return c
+    return -1
+
+
+@compiled()
+def _measure(task: Record, label: int, scratch: _Scratch, found: Record) -> None:
+    """Fill the statistics, and leave the exponentials in `z`."""
+    z, a, _, terms = scratch
+    n = task.classes
+    found.max = max(largest(z, n), _LOWEST)
+    found.label_logit = (
+        z[label - task.first_class] if 0 <= label - task.first_class < n else -np.inf
+    )
+    found.mass = found.gap = found.low_mass = found.top_mass = 0
+    if _has_masses(task):
+        found.mass, found.gap = total(a, n), _weighted_gap(a, z, found.max, n, terms)
+    if task.entropy or task.is_log_softmax:
+        for c in range(n):
+            terms[c] = z[c]
+    exponentiate(z, n, found.max, task.temperature, task.logits.code)
+    found.rest = total(z, n) - 1
+    # A top class that is alone is kept out of the sums, in which the others would be lost.
+    if 0 <= found.rest < 1:
+        top = _find_top(z, n)
+        found.rest = _total_without(z, n, top)
+        if _has_masses(task):
+            found.low_mass, found.top_mass = _total_without(a, n, top), a[top]
+
+
+class _Finished(NamedTuple):
+    loss: float  # before the row's weight
+    rest: float
+    log_total: float
+    label_mass: float
+    z_mass: float  # what the z-loss adds to the mass that multiplies p in the gradient
+
+
+@compiled()
+def _finish(task: Record, label: int, found: Record) -> _Finished:
+    rest, inverse = found.rest if found.rest >= 0 else np.nan, task.temperature.inverse
+    log_total, label_mass, z_mass = math.log1p(rest), 0.0, 0.0
+    loss = found.mass * log_total + found.gap * inverse
+    if task.has_labels:
+        label_mass = (1 - task.smoothing) * (doubles(task.weight)[label] if task.weight else 1.0)
+        if label_mass != 0:
+            loss += label_mass * ((found.max - found.label_logit) * inverse + log_total)
+    if task.z_loss:
+        lse = found.max * inverse + log_total
+        z_mass = 2 * task.z_loss * lse
+        loss += z_mass / 2 * lse
+    return _Finished(loss, rest, log_total, label_mass, z_mass)
+
+
+@compiled()
+def _write(
+    task: Record, label: int, weight: float, scratch: _Scratch, found: Record, row: _Finished
+) -> None:
+    """Turn the exponentials into the output, and fill `side` with the Hessian."""
+    z, a, side, terms = scratch
+    n, to_p, label = task.classes, 1 / (1 + row.rest), label - task.first_class
+    if not task.has_loss:
+        top, inverse = found.max, task.temperature.inverse
+        for c in range(n):
+            z[c] = (
+                (terms[c] - top) * inverse - row.log_total if task.is_log_softmax else z[c] * to_p
+            )
+        return
+
+    top = _find_top(z, n) if row.rest < LONE_TOP_REST else -1
+    mass = found.mass + row.label_mass + row.z_mass
+    if task.hessian.address:
+        curvature = weight * task.hessian_scale
+        for c in range(n):
+            p = z[c] * to_p
+            others = row.rest * to_p if c == top else 1 - p
+            side[c] = curvature * p * (others * mass + 2 * task.z_loss * p)
+    scale = weight * task.scale
+    factor = scale * to_p * mass
+    if _has_masses(task):
+        for c in range(n):
+            z[c] = z[c] * factor - a[c] * scale
+    else:
+        for c in range(n):
+            z[c] *= factor
+    if 0 <= label < n:
+        z[label] -= row.label_mass * scale
+    if top >= 0:
+        own, other = (row.label_mass, 0.0) if top == label else (0.0, row.label_mass)
+        others = found.low_mass + other + row.z_mass
+        z[top] = scale * to_p * (others - (found.top_mass + own) * row.rest)
+    if task.softcap:
+        for c in range(n):
+            z[c] *= side[c]
+
+
+@compiled()
+def _run_stages(
+    task: Record, row: int, label: int, weight: float, scratch: _Scratch, found: Record
+) -> float:
+    """Take a loaded row through the stages that the task asks for, and return its loss."""
+    z, a, side, terms = scratch
+    n, inverse = task.classes, task.temperature.inverse
+    if task.prediction:
+        int64s(task.prediction)[row] = _first_largest(z, n)
+    if task.softcap:
+        _apply_softcap(task, z, side)
+    if _has_masses(task):
+        _fill_masses(task, a)
+    if task.statistics:
+        exponentiate(z, n, found.max, task.temperature, task.logits.code)
+    else:
+        _measure(task, label, scratch, found)
+    finished = _finish(task, label, found)
+    if task.logsumexp:
+        doubles(task.logsumexp)[row] = found.max * inverse + finished.log_total
+    if task.entropy:
+        mean_gap = _weighted_gap(z, terms, found.max, n, terms) / (1 + finished.rest)
+        doubles(task.entropy)[row] = finished.log_total + mean_gap * inverse
+    if task.out.address:
+        _write(task, label, weight, scratch, found, finished)
+    return weight * finished.loss
+
+
+@entry_point
+def run_rows(
+    tasks: Array,
+    geometry: Array,
+    labels: Array,
+    weights: Array,
+    losses: Array,
+    memory: Array,
+    first: int,
+    end: int,
+) -> None:
+    task = tasks[0]
+    n, axes, where = task.classes, geometry.shape[1], int64s(np.int64(geometry.ctypes.data))
+    base = np.int64(memory.ctypes.data)
+    z, a, side = doubles(base), doubles(base + 8 * n), doubles(base + 16 * n)
+    scratch = _Scratch(z, a, side, doubles(base + 24 * n))
+    x, q, out, hessian = task.logits, task.probabilities, task.out, task.hessian
+    kept = task.measured | task.statistics
+    for row in range(first, end):
+        if weights[row] != 0:
+            load(_row_address(x, where, _LOGITS, axes, row), x.code, x.step, n, z)
+            if q.address:
+                load(_row_address(q, where, _PROBABILITIES, axes, row), q.code, q.step, n, a)
+            found = statistics_at(kept + row * _STATISTICS_BYTES if kept else base + 32 * n)
+            losses[row] = _run_stages(task, row, labels[row], weights[row], scratch, found)
+        if out.address:
+            if weights[row] == 0 or task.zero_derivatives:
+                for c in range(n):
+                    z[c] = side[c] = 0
+            store(z, n, _row_address(out, where, _OUT, axes, row), out.code, out.step)
+        if hessian.address:
+            address = _row_address(hessian, where, _HESSIAN, axes, row)
+            store(side, n, address, hessian.code, hessian.step)

@@ -1,0 +1,1 @@
+"""From what callers hold to the arrays that backends read and write."""

@@ -1,0 +1,1 @@
+"""The process around a call: threads, the floating-point mode and memory."""

@@ -1,0 +1,70 @@
+"""Checks of scalar options."""
+
+import functools
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Final, NamedTuple, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class Range(NamedTuple):
+    lowest: float
+    highest: float
+    wording: str
+
+
+FRACTION: Final = Range(0.0, 1.0, "from 0 to 1")
+FINITE: Final = Range(-sys.float_info.max, sys.float_info.max, "finite")
+NOT_NEGATIVE: Final = Range(0.0, sys.float_info.max, "finite and >= 0")
+# Beyond these, the kernels' reciprocals and multiples of a scale leave float64.
+SCALE: Final = Range(1e-300, 1e300, "finite and > 0 (from 1e-300 to 1e300)")
+
+
+def as_scalar(name: str, value: object) -> object:
+    """NumPy scalars, and arrays or tensors without axes, as Python numbers."""
+    if type(value) in (int, float):  # torch.compile can ask nothing else of a symbolic number.
+        return value
+    check_constant(name, value)
+    return value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+
+
+def check_constant(name: str, value: object) -> None:
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} must be a constant, got a tensor that requires grad")
+
+
+def check_number(name: str, value: object, allowed: Range) -> float:
+    number = cast(float, as_scalar(name, value))
+    if not isinstance(number, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not allowed.lowest <= number <= allowed.highest:
+        raise ValueError(f"{name} must be {allowed.wording}, got {number!r:.40}")
+    return float(number)
+
+
+def check_integer(name: str, value: object) -> int:
+    number = as_scalar(name, value)
+    if isinstance(number, bool) or not isinstance(number, int):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return number
+
+
+def cached(make: Callable[..., T]) -> Callable[..., T]:
+    """Training repeats its options, and checking them anew costs as much as a small batch."""
+
+    @functools.lru_cache(typed=True)
+    def from_plain_values(*given: object) -> T:
+        if not all(value is None or type(value) in (int, float, str) for value in given):
+            raise TypeError  # A tensor hashes by identity, and its value can change.
+        return make(*given)
+
+    def lookup(*given: object) -> T:
+        try:
+            return from_plain_values(*given)
+        except TypeError:
+            pass
+        return make(*given)
+
+    return lookup

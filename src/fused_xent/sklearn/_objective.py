@@ -1,0 +1,104 @@
+"""What softmax regression minimises, and the threads that evaluate it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final, NamedTuple
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from fused_xent._api.chunks import LinearLoss, choose_chunk_size, split_rows
+from fused_xent._backends.protocol import Array
+from fused_xent._inputs.tensors import Data
+from fused_xent._runtime.threads import get_num_threads
+from fused_xent._spec.cross_entropy import CrossEntropy
+
+# Less work than this does not pay for handing it to a thread.
+_LOGITS_PER_THREAD: Final = 1 << 16
+
+_blas_lock: Final = threading.Lock()
+_blas_limit: Final = contextlib.ExitStack()
+_fits_on_threads = 0
+
+
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """The limit is the whole process's, so of overlapping fits the last one to end lifts it."""
+    global _fits_on_threads
+    with _blas_lock:
+        if not _fits_on_threads:
+            _blas_limit.enter_context(threadpool_limits(1, "blas"))
+        _fits_on_threads += 1
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _fits_on_threads -= 1
+            if not _fits_on_threads:
+                _blas_limit.close()
+
+
+class Objective(NamedTuple):
+    """The weighted mean loss plus penalty * ||W||^2 / 2, of flat parameters: W, then b if any."""
+
+    X: Data
+    labels: Array
+    row_weights: Array
+    classes: int
+    loss: CrossEntropy
+    penalty: float
+
+    def split(self, parameters: Array) -> tuple[Array, Array]:
+        """Views of W and b. With two classes the first one's logit is 0, and has no parameters."""
+        rows = 1 if self.classes == 2 else self.classes
+        size = rows * self.X.shape[1]
+        return parameters[:size].reshape(rows, -1), parameters[size:]
+
+    def select(self, rows: slice) -> "Objective":
+        return self._replace(
+            X=self.X[rows], labels=self.labels[rows], row_weights=self.row_weights[rows]
+        )
+
+    @contextlib.contextmanager
+    def on_threads(self) -> Iterator[Callable[[Array], tuple[float, Array]]]:
+        """Yields the function from parameters to the value and its gradient.
+
+        Threads that each take their rows through all steps keep them in cache, where the BLAS's
+        threads and the kernel's would take turns and spin in each other's way.
+        """
+        rows, weights = len(self.labels), self.row_weights / self.row_weights.sum()
+        threads = max(1, min(get_num_threads(), rows * self.classes // _LOGITS_PER_THREAD))
+        size = choose_chunk_size(rows, self.classes * self.X.dtype.itemsize)
+        parts = [
+            LinearLoss(
+                self.X,
+                self.labels,
+                weights,
+                split_rows(counted, size),
+                self.loss,
+                threads=1 if threads > 1 else None,
+            )
+            for counted in np.array_split(np.flatnonzero(weights), threads)
+        ]
+        if threads == 1:
+            yield lambda parameters: self._evaluate(parameters, parts, map)
+            return
+        with _one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+            yield lambda parameters: self._evaluate(parameters, parts, pool.map)
+
+    def _evaluate(
+        self, parameters: Array, parts: list[LinearLoss], run: Callable[..., Iterable[Data]]
+    ) -> tuple[float, Array]:
+        coef, intercept = self.split(parameters)
+        fixed, dtype = self.classes - len(coef), self.X.dtype
+        weight = np.pad(coef.astype(dtype), ((fixed, 0), (0, 0)))
+        bias = np.pad(intercept.astype(dtype), (fixed, 0)) if len(intercept) else None
+        losses, grad_weights, grad_biases = zip(
+            *run(lambda part: part(weight, bias), parts), strict=True
+        )
+        flat = [(np.sum(grad_weights, 0)[fixed:] + self.penalty * coef).ravel()]
+        if bias is not None:
+            flat.append(np.sum(grad_biases, 0)[fixed:])
+        return float(sum(losses) + self.penalty / 2 * np.square(coef).sum()), np.concatenate(flat)

@@ -1,0 +1,155 @@
+"""The checked arguments of a call, and their form in the signature of an operator."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from fused_xent._backends.protocol import Shard
+from fused_xent._inputs.axes import Axes
+from fused_xent._inputs.targets import check_weight_shapes, holds_labels
+from fused_xent._spec.checks import cached, check_constant, check_integer
+from fused_xent._spec.cross_entropy import RANGES, CrossEntropy
+from fused_xent._spec.reduction import Reduction
+from fused_xent.torch import _route
+
+Number: TypeAlias = Tensor | float
+
+_FLOATS: Final = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+LOSS_FIELDS: Final = tuple(field.name for field in dataclasses.fields(CrossEntropy))
+_DEFAULTS: Final = {name: getattr(CrossEntropy, name) for name in RANGES}
+
+library: Final = torch.library.Library("fused_xent", "DEF")
+# How Call.pack() appears in a signature.
+PACKED_CALL: Final = "Tensor[] numbers, str names, int? ignore_index, str reduction, int axis"
+
+
+class Targets(NamedTuple):
+    target: Tensor
+    weight: Tensor | None = None
+    sample_weight: Tensor | None = None
+
+    def check_shapes(self, axes: Axes, all_classes: int) -> bool:
+        """Return whether the targets are labels."""
+        check_weight_shapes(self.weight, self.sample_weight, axes, all_classes)
+        return holds_labels(tuple(self.target.shape), not self.target.is_floating_point(), axes)
+
+
+class Call(NamedTuple):
+    """What to compute. An option in `unread` takes the place of the one in `loss` or `reduction`.
+
+    Those are tensors without axes that a tracer, a transform or a device keeps from being read.
+    """
+
+    loss: CrossEntropy
+    reduction: Reduction
+    axis: int
+    unread: dict[str, Tensor]
+    group: ProcessGroup | None = None
+    shard: Shard | None = None
+
+    def number(self, name: str) -> Any:
+        """An option of the loss, as a number or a tensor."""
+        return self.unread[name] if name in self.unread else getattr(self.loss, name)
+
+    def uses(self, name: str) -> bool:
+        """A number that torch.compile keeps symbolic counts as used, which saves it a guard."""
+        value, default = getattr(self.loss, name), _DEFAULTS[name]
+        is_off = value is None if default is None else value == default
+        if torch.compiler.is_compiling():
+            is_off = torch.fx.experimental.symbolic_shapes.statically_known_true(is_off)
+        return name in self.unread or not is_off
+
+    def read(self, pick: Callable[[Tensor], Tensor] = Tensor.detach) -> "Call":
+        """Read and check the unread options, but leave a normalizer on its device."""
+        if not self.unread:
+            return self
+        kept = {k: t for k, t in self.unread.items() if k == "normalizer" and not _route.on_host(t)}
+        numbers: dict[str, Any] = {
+            k: pick(t).item() for k, t in self.unread.items() if k not in kept
+        }
+        reduction = Reduction(
+            self.reduction.kind, numbers.pop("normalizer", self.reduction.normalizer)
+        )
+        loss = dataclasses.replace(self.loss, **numbers)
+        return self._replace(loss=loss, reduction=reduction, unread=kept)
+
+    def pack(self) -> tuple[list[Tensor], str, int | None, str, int]:
+        """Every number becomes a tensor, so that a change to it does not compile anew."""
+        numbers = {name: getattr(self.loss, name) for name in RANGES if self.uses(name)}
+        if self.reduction.normalizer is not None:
+            numbers["normalizer"] = self.reduction.normalizer
+        tensors = {
+            name: self.unread[name].detach()
+            if name in self.unread
+            else torch.ones((), dtype=torch.float64, device="cpu") * number
+            for name, number in numbers.items()
+        }
+        names = " ".join(tensors)
+        return list(tensors.values()), names, self.loss.ignore_index, self.reduction.kind, self.axis
+
+    @staticmethod
+    def unpack(
+        numbers: list[Tensor], names: str, ignore_index: int | None, reduction: str, axis: int
+    ) -> "Call":
+        unread = dict(zip(names.split(), numbers, strict=True))
+        reducing = Reduction(reduction, 1.0 if "normalizer" in unread else None)
+        return Call(CrossEntropy(ignore_index), reducing, axis, unread)
+
+
+def _read_call(axis: int, reduction: str, normalizer: Any, *loss_fields: Any) -> Call:
+    fields, unread = dict(zip(LOSS_FIELDS, loss_fields, strict=False)), {}
+    for name in RANGES:
+        value = fields.get(name)
+        if isinstance(value, Tensor) and value.ndim == 0 and not _can_read(value):
+            check_constant(name, value)
+            unread[name] = fields.pop(name).clone()
+    if isinstance(normalizer, Tensor):
+        if normalizer.numel() != 1:
+            raise ValueError(f"normalizer must be one number, got shape {tuple(normalizer.shape)}")
+        if _can_read(normalizer) and not _route.needs_grad(normalizer):
+            normalizer = normalizer.item()
+        else:
+            unread["normalizer"], normalizer = normalizer.reshape(()).clone(), 1.0
+    loss, axis = CrossEntropy(**fields), check_integer("axis", axis)
+    return Call(loss, Reduction(reduction, normalizer), axis, unread)
+
+
+def _can_read(tensor: Tensor) -> bool:
+    return _route.on_host(tensor) and _route.is_concrete(tensor)
+
+
+_known_call: Final = cached(_read_call)
+
+
+def read_call(*arguments: object) -> Call:
+    """Takes the axis, the reduction, the normalizer, and then the arguments of CrossEntropy."""
+    return (_read_call if torch.compiler.is_compiling() else _known_call)(*arguments)  # type: ignore[arg-type]
+
+
+def check_floats(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in _FLOATS:
+        got = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} must be a float16, bfloat16, float32 or float64 tensor, got {got}")
+
+
+def check_reals(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) or value.dtype.is_complex:
+        got = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} must be a tensor of real numbers, got {got}")
+
+
+def read_targets(target: Tensor, weight: Tensor | None, sample_weight: Tensor | None) -> Targets:
+    check_reals("target", target)
+    if weight is not None:
+        check_reals("weight", weight)
+    if sample_weight is not None:
+        check_reals("sample_weight", sample_weight)
+    return Targets(target, weight, sample_weight)
+
+
+def loss_type(logits: Tensor) -> torch.dtype:
+    return torch.float64 if logits.dtype == torch.float64 else torch.float32

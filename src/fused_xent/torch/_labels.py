@@ -1,0 +1,101 @@
+"""The label scan in torch operations."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_xent._inputs.axes import Axes
+from fused_xent._inputs.targets import as_int64_label
+from fused_xent.torch import _kernel, _private, _route
+from fused_xent.torch._call import PACKED_CALL, Call, Targets, library
+
+
+class Scan(NamedTuple):
+    """Per-row tensors have the batch shape; probabilities have their classes last."""
+
+    labels: Tensor | None  # 0 where the row is ignored or the label is bad
+    probabilities: Tensor | None
+    weight: Tensor | None
+    label_weight: Tensor  # NaN for a bad label, for which a device cannot raise
+    row_weight: Tensor  # 0 where the row is ignored
+    divisor: Tensor
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Scan":
+        per_row = ("labels", "probabilities", "label_weight", "row_weight")
+        return self._replace(
+            **{k: change(t) for k in per_row if (t := getattr(self, k)) is not None}
+        )
+
+
+def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
+    target, classes = targets.target, axes.classes if call.shard is None else call.shard.all_classes
+    # Weights may be far outside the range of float32, and still have a mean within it.
+    wide = torch.float64 if target.device.type in ("cpu", "cuda") else torch.float32
+    weight = None if targets.weight is None else targets.weight.to(wide)
+    labels = probabilities = given = None
+    if targets.check_shapes(axes, classes):
+        given = target.reshape(axes.batch_shape)
+        labels = given.long()
+        whole = (
+            labels == given
+            if given.is_floating_point()
+            else torch.ones_like(labels, dtype=torch.bool)
+        )
+        index = as_int64_label(call.loss.ignore_index, not given.dtype.is_signed)
+        ignored = torch.zeros_like(whole) if index is None else whole & (labels == index)
+        valid = ignored | (whole & (labels >= 0) & (labels < classes))
+        labels = torch.where(valid & ~ignored, labels, 0)
+        label_weight = (
+            torch.ones_like(labels, dtype=wide) if weight is None else weight[labels[None]][0]
+        )
+        if target.is_cpu and torch.compiler.is_exporting() and not _private.is_transformed():
+            _private.assert_async(valid.all(), "targets holds a label that is no class")
+    else:
+        probabilities = target.movedim(axes.axis, -1)
+        label_weight = torch.ones_like(probabilities[..., 0], dtype=wide)
+        ignored, valid = label_weight == 0, label_weight == 1
+    row_weight = torch.ones_like(label_weight)
+    if targets.sample_weight is not None:
+        row_weight = targets.sample_weight.reshape(axes.batch_shape).to(wide)
+    row_weight = torch.where(ignored, 0, row_weight)
+    if _route.on_host(target) and all(map(_route.on_host, call.unread.values())):
+        # A compiler would drop the check if nothing used its result, which is 0.
+        row_weight = row_weight + torch.ops.fused_xent.check(
+            given if given is None else given.detach(), classes, *call.pack()
+        )
+
+    if "normalizer" in call.unread:
+        divisor = call.unread["normalizer"].to(target.device, wide)
+    elif call.reduction.divisor is not None:
+        divisor = torch.ones((), dtype=wide, device=target.device) * call.reduction.divisor
+    else:
+        dropped = (row_weight == 0) & ~label_weight.isfinite()
+        divisor = (row_weight * label_weight.masked_fill(dropped, 0)).sum()
+    label_weight = label_weight * torch.where(valid, torch.ones_like(label_weight), math.nan)
+    return Scan(labels, probabilities, weight, label_weight, row_weight, divisor)
+
+
+def _check(labels: Tensor | None, classes: int, *packed: Any) -> Tensor:
+    """Raise for a bad label or option. Under vmap an option has many values."""
+    for extreme in torch.amin, torch.amax:
+        call = Call.unpack(*packed).read(extreme)
+    if labels is not None:
+        _kernel.scan((*labels.shape, classes), Targets(labels), call._replace(axis=-1))
+    return _fake_check()
+
+
+def _fake_check(*_: Any) -> Tensor:
+    return torch.zeros((), dtype=torch.float64, device="cpu")
+
+
+library.define(f"check(Tensor? labels, SymInt classes, {PACKED_CALL}) -> Tensor")
+library.impl("check", _check, "CompositeExplicitAutograd")
+torch.library.register_fake("fused_xent::check", _fake_check, lib=library)
+torch.library.register_vmap(
+    "fused_xent::check",
+    lambda _, __, *given: (torch.ops.fused_xent.check(*given), None),
+    lib=library,
+)

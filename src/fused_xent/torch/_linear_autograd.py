@@ -1,0 +1,219 @@
+"""The chunk loop under autograd, for direct calls and as an operator."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_xent.torch import _formulas, _labels, _private, _route
+from fused_xent.torch._autograd import gradients_of, no_gradients
+from fused_xent.torch._call import PACKED_CALL, Call, Targets, library, loss_type
+from fused_xent.torch._chunks import Layer, Plan, Sweep, sweep
+from fused_xent.torch._products import chunk_type
+
+
+def evaluate(layer: Layer, targets: Targets, call: Call, plan: Plan) -> Tensor:
+    route = _route.choose_route(layer, (*targets, *call.unread.values()), not layer.input.is_meta)
+    if route is _route.FORMULAS:
+        return _unfused(targets, call, plan, *layer)
+    plan = _plan_forward(layer, call, plan)
+    if route is _route.OPERATOR and call.group is None:
+        return _sweep_as_operator(layer, targets, call, plan).loss
+    return _LinearLoss.apply(*layer, targets, call, plan)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _plan_forward(layer: Layer, call: Call, plan: Plan) -> Plan:
+    """Choose what to keep for the backward pass: never more than the logits, as torch does.
+
+    The gradients or the logits each save a fourth product. The gradients cannot be found early
+    under a gradient for each row, nor in float16, where the loss scale must precede the rounding.
+    """
+    wanted = {name: t for name, t in layer._asdict().items() if _route.needs_grad(t)}
+    # A recorded program may run with other shapes, and with other tensors that require grad.
+    if not wanted or torch.compiler.is_exporting() or _private.is_jit_tracing():
+        return plan
+    axes, sum_bytes = layer.axes(), loss_type(layer.input).itemsize
+    # All ranks must choose alike, so shards are taken to be of one size.
+    classes = (
+        axes.classes
+        if call.shard is None
+        else call.shard.all_classes // dist.get_world_size(call.group)
+    )
+    rows, features = math.prod(axes.batch_shape), layer.weight.shape[1]
+    sizes = {"input": rows * features, "weight": classes * features, "bias": classes}
+    if sum(sizes[name] for name in wanted) * sum_bytes <= rows * classes * plan.dtype.itemsize:
+        is_early = call.reduction.kind != "none" and plan.dtype != torch.float16
+        return plan._replace(gradients=tuple(wanted) if is_early else ())
+    is_allowed = plan.chunk_size is None or rows <= plan.chunk_size
+    is_widened = chunk_type(plan.dtype, layer.input.device) != plan.dtype
+    return plan._replace(keeps_logits=is_allowed and not is_widened)
+
+
+def _unfused(
+    targets: Targets, call: Call, plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """The same loss by way of the whole logits, which any transform can differentiate."""
+    if call.group is not None:
+        raise NotImplementedError(
+            "with a process_group, linear_cross_entropy has only first derivatives, "
+            "of input, linear_weight and linear_bias, in reverse mode"
+        )
+    rows = _labels.scan(Layer(x, weight, bias).axes(), targets, call)
+    dropped = ((rows.row_weight == 0) | (rows.divisor == 0))[..., None] & ~x.isfinite()
+    operands = x.masked_fill(dropped, 0).to(plan.dtype), weight.to(plan.dtype)
+    logits = F.linear(*operands, None if bias is None else bias.to(plan.dtype))
+    return _formulas.loss_of_scan(logits, rows, call)
+
+
+def _save(ctx: Any, layer: Layer, targets: Targets, call: Call, plan: Plan, found: Sweep) -> None:
+    ctx.call, ctx.plan = call, plan
+    ctx.save_for_backward(*layer, *targets, found.logits, *found.gradients)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> Sequence[Tensor | None]:
+    x, weight, bias, target, class_weight, sample_weight, logits, *early = ctx.saved_tensors
+    layer, targets = Layer(x, weight, bias), Targets(target, class_weight, sample_weight)
+    call, plan, route = ctx.call, ctx.plan, _route.choose_backward_route(upstream)
+    needs = ctx.needs_input_grad[:3]
+    if route is _route.FORMULAS:
+        return gradients_of(
+            functools.partial(_unfused, targets, call, plan), layer, needs, upstream
+        )
+    wanted = tuple(name for name, need in zip(Layer._fields, needs, strict=True) if need)
+    is_direct = route is _route.DIRECT or call.group is not None
+    if wanted != plan.gradients:
+        run = sweep if is_direct else _sweep_as_operator
+        grads = list(
+            run(
+                layer, targets, call, Plan(plan.dtype, plan.chunk_size, wanted), upstream, logits
+            ).gradients
+        )
+    elif not is_direct:
+        grads = [grad if grad is None else grad * upstream for grad in early]
+    else:
+        # They are scaled in place and handed over, so a second backward pass sweeps again.
+        ctx.plan, grads = (
+            plan._replace(gradients=()),
+            [grad if grad is None else grad.data for grad in early],
+        )
+        if not (_route.on_host(upstream) and upstream == 1):
+            grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
+    if call.group is not None and grads[0] is not None:
+        grads[0] = grads[0].to(loss_type(grads[0]))
+        dist.all_reduce(grads[0], group=call.group)
+    return grads
+
+
+class _LinearLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Targets,
+        call: Call,
+        plan: Plan,
+    ) -> Tensor:
+        found = sweep(Layer(x, weight, bias), targets, call, plan)
+        _save(ctx, Layer(x, weight, bias), targets, call, plan, found)
+        return found.loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(ctx, upstream), None, None, None
+
+
+def _sweep_as_operator(
+    layer: Layer,
+    targets: Targets,
+    call: Call,
+    plan: Plan,
+    upstream: Tensor | None = None,
+    kept: Tensor | None = None,
+) -> Sweep:
+    packed_plan = plan.dtype, plan.chunk_size, " ".join(plan.gradients), plan.keeps_logits
+    outputs = torch.ops.fused_xent.linear(
+        *layer, *targets, *packed_plan, upstream, kept, *call.pack()
+    )
+    return _as_sweep(outputs, plan)
+
+
+def _as_sweep(outputs: Sequence[Tensor], plan: Plan) -> Sweep:
+    """An operator returns an empty tensor for what the plan did not ask for."""
+    loss, logits, *found = outputs
+    gradients = [
+        t if name in plan.gradients else None for name, t in zip(Layer._fields, found, strict=True)
+    ]
+    return Sweep(loss, logits if plan.keeps_logits else None, gradients)
+
+
+def _unpack(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    sample_weight: Tensor | None,
+    dtype: torch.dtype,
+    chunk_size: int | None,
+    gradients: str,
+    keeps_logits: bool,
+    upstream: Tensor | None,
+    kept: Tensor | None,
+    *packed: Any,
+) -> tuple[Layer, Targets, Call, Plan, Tensor | None, Tensor | None]:
+    """The arguments of the operator, as those of `sweep`."""
+    plan = Plan(dtype, chunk_size, tuple(gradients.split()), keeps_logits)
+    targets = Targets(target, class_weight, sample_weight)
+    return Layer(x, weight, bias), targets, Call.unpack(*packed), plan, upstream, kept
+
+
+def _operator(*arguments: Any) -> tuple[Tensor, ...]:
+    loss, logits, gradients = sweep(*_unpack(*arguments))
+    return loss, *(loss.new_empty(0) if t is None else t for t in (logits, *gradients))
+
+
+def _fake(*arguments: Any) -> tuple[Tensor, ...]:
+    layer, _, call, plan, _, _ = _unpack(*arguments)
+    x, axes = layer.input, layer.axes()
+    loss = x.new_empty(
+        axes.batch_shape if call.reduction.kind == "none" else (), dtype=loss_type(x)
+    )
+    logits = x.new_empty(math.prod(axes.batch_shape), axes.classes, dtype=plan.dtype)
+    gradients = (
+        x.new_empty(x.shape),
+        loss.new_empty(layer.weight.shape),
+        loss.new_empty(axes.classes),
+    )
+    _, kept, wanted = _as_sweep((loss, logits, *gradients), plan)
+    return loss, *(loss.new_empty(0) if t is None else t for t in (kept, *wanted))
+
+
+def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    layer, targets, call, plan, _, _ = _unpack(*inputs)
+    _save(ctx, layer, targets, call, plan, _as_sweep(output, plan))
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _operator_backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Any, ...]:
+    return *_backward(ctx, upstream), *no_gradients(ctx.needs_input_grad[3:])
+
+
+library.define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
+    "Tensor? sample_weight, ScalarType dtype, SymInt? chunk_size, str gradients, "
+    f"bool keeps_logits, Tensor? upstream, Tensor? kept, {PACKED_CALL}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+library.impl("linear", _operator, "CompositeExplicitAutograd")
+torch.library.register_fake("fused_xent::linear", _fake, lib=library)
+torch.library.register_autograd(
+    "fused_xent::linear", _operator_backward, setup_context=_save_operator, lib=library
+)

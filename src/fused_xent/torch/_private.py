@@ -1,0 +1,50 @@
+"""Every private name of torch that the package uses."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+assert_async = torch._assert_async
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_traced() -> bool:
+    """Whether something records or intercepts operations, and would miss a direct call."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def is_transformed(*tensors: Tensor | None) -> bool:
+    """Whether vmap, torch.func or forward mode is at work. Those cannot see through a kernel."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+
+
+def is_batched_gradient(upstream: Tensor) -> bool:
+    """Whether this comes from `autograd.grad(is_grads_batched=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(upstream)
+
+
+def with_memory(upstream: Tensor) -> Tensor:
+    """Autograd may pass a gradient of zeros that has no memory."""
+    return torch.zeros_like(upstream) if upstream._is_zerotensor() else upstream
+
+
+def autograd_inside_operator() -> AbstractContextManager[None]:
+    """The dispatcher turns autograd off for the body of an operator."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which is there for transforms alone."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
