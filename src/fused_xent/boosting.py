@@ -1,63 +1,118 @@
-"""Multiclass objectives for XGBoost and LightGBM. Neither library is imported here."""
+"""Objectives for XGBoost and LightGBM. Neither library is imported here."""
 
 import dataclasses
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fused_xent._api.loss import fused_softmax_xent
-from fused_xent._backends.protocol import Array
-from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent import LabelError, cross_entropy, fused_softmax_xent
+from fused_xent._options import check_number
 
-__all__ = ["lightgbm_objective", "xgboost_objective"]
+__all__ = ["lightgbm_log_loss", "lightgbm_objective", "xgboost_objective"]
 
+_Array: TypeAlias = NDArray[Any]
+_Library: TypeAlias = Literal["xgboost", "lightgbm"]
+
+# Each is a field of the objective, a keyword of the loss and a parameter of the classifiers.
+_OPTIONS: Final = ("label_smoothing", "z_loss")
 # XGBoost's own floor. A z-loss can make the true second derivative negative.
 _LEAST_HESSIAN: Final = 1e-16
 
 
+def _read(first: Any, second: Any, sample_weight: Any) -> tuple[_Array, _Array, Any]:
+    """Takes (margins, data set) from `train`, or (labels, margins) from an estimator."""
+    if hasattr(second, "get_label"):
+        margins, labels, sample_weight = first, second.get_label(), second.get_weight()
+    else:
+        labels, margins = first, second
+    if sample_weight is not None and len(sample_weight) == 0:
+        sample_weight = None
+    labels = np.asarray(labels)
+    if labels.size != len(margins):
+        raise ValueError(
+            f"y must have one label for each of the {len(margins)} rows, got shape {labels.shape}; "
+            "for a multilabel y, use fused_xent.xgboost.XGBClassifier"
+        )
+    return margins, labels.ravel(), sample_weight
+
+
+def _two_classes(margins: _Array, labels: _Array) -> tuple[_Array, _Array]:
+    """The logits and targets for one margin a row."""
+    # Each class gets half of the margin, so that a z-loss favours neither.
+    logits = np.empty((len(margins), 2), np.result_type(margins, np.float32), order="F")
+    np.negative(np.multiply(margins, 0.5, out=logits[:, 1]), out=logits[:, 0])
+    if ((labels == 0) | (labels == 1)).all():
+        return logits, labels
+    valid = (labels >= 0) & (labels <= 1)
+    if not valid.all():
+        row = valid.argmin()
+        raise LabelError(f"y[{row}] is {labels[row]}, but a binary label must be from 0 to 1")
+    return logits, np.stack([1 - labels, labels]).T
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Objective:
-    library: Literal["xgboost", "lightgbm"]
-    weight: Any
-    label_smoothing: float
-    z_loss: float
+    library: _Library
+    weight: Any = None
+    # A pickle that lacks an option gets its default from the class.
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
 
     def __post_init__(self) -> None:
-        CrossEntropy(label_smoothing=self.label_smoothing, z_loss=self.z_loss)
+        for name in _OPTIONS:
+            check_number(name, getattr(self, name))
 
-    def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> tuple[Array, Array]:
-        """Takes (margins, data set) from `train`, or (labels, margins) from an estimator."""
-        if hasattr(second, "get_label"):
-            margins, labels, sample_weight = first, second.get_label(), second.get_weight()
-        else:
-            labels, margins = first, second
-        if sample_weight is not None and len(sample_weight) == 0:
-            sample_weight = None
-
+    def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> tuple[_Array, _Array]:
+        margins, labels, sample_weight = _read(first, second, sample_weight)
         binary = margins.ndim == 1
         if binary:
-            # One margin is the logit of class 1 against a fixed 0.
-            margins = np.stack([np.zeros_like(margins), margins]).T
+            margins, labels = _two_classes(margins, labels)
         classes = margins.shape[1]
         # The libraries enlarge the Hessian, because its diagonal alone would overshoot.
         boost = 1 if binary else 2 if self.library == "xgboost" else classes / max(classes - 1, 1)
+        # A binary z-loss takes the mean of the two classes' derivatives.
+        share = 0.5 if binary and self.z_loss else 1
         result = fused_softmax_xent(
             margins,
             labels,
             weight=self.weight,
             sample_weight=sample_weight,
             ignore_index=None,
-            label_smoothing=self.label_smoothing,
-            z_loss=self.z_loss,
-            normalizer=1 / boost,
+            normalizer=1 / (boost * share),
             grad_scale=1 / boost,
             extras=("hessian",),
+            out=margins if binary else None,
+            **{name: getattr(self, name) for name in _OPTIONS},
         )
+        grad, hessian = result.grad, result.hessian
+        if binary:
+            grad, hessian = grad[:, 1], hessian[:, 1]
+        if binary and self.z_loss:
+            # This is the chain rule from the two halves. The last term is their mixed derivative's.
+            grad -= result.grad[:, 0]
+            hessian += result.hessian[:, 0]
+            hessian -= self.z_loss / 2 * (1 if sample_weight is None else np.ravel(sample_weight))
         if self.z_loss:
-            np.maximum(result.hessian, _LEAST_HESSIAN, out=result.hessian)
-        return (
-            (result.grad[:, 1], result.hessian[:, 1]) if binary else (result.grad, result.hessian)
-        )
+            np.maximum(hessian, _LEAST_HESSIAN, out=hessian)
+        return grad, hessian
+
+    def smooth(self, prior: _Array, classes: int) -> _Array:
+        """The mean of the smoothed targets, which is where boosting should start."""
+        return (1 - self.label_smoothing) * prior + self.label_smoothing / classes
+
+
+def _objective_of(classifier: Any, library: _Library) -> _Objective | None:
+    """None if no option is set, for then the library's own objective is the same and is faster."""
+    options = {name: getattr(classifier, name) for name in _OPTIONS}
+    objective = _Objective(library, **options)
+    return objective if any(options.values()) else None
+
+
+def _wrong_objective(given: Any, allowed: tuple[str, ...]) -> ValueError:
+    return ValueError(
+        f"with {' or '.join(_OPTIONS)}, objective must be among {allowed}, got {given!r}"
+    )
 
 
 def xgboost_objective(
@@ -78,3 +133,16 @@ def lightgbm_objective(
     `weight` has an entry for each class. With a custom objective, LightGBM predicts raw scores.
     """
     return _Objective("lightgbm", weight, label_smoothing, z_loss)
+
+
+def lightgbm_log_loss(
+    first: Any, second: Any, sample_weight: Any = None
+) -> tuple[str, float, bool]:
+    """The log loss of raw scores, for `feval=` or `eval_metric=` beside `lightgbm_objective`."""
+    margins, labels, sample_weight = _read(first, second, sample_weight)
+    name = "multi_logloss"
+    if margins.ndim == 1:
+        name = "binary_logloss"
+        margins, labels = _two_classes(margins, labels)
+    loss = cross_entropy(margins, labels, sample_weight=sample_weight, ignore_index=None)
+    return name, float(loss), False

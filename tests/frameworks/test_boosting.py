@@ -5,7 +5,7 @@ import pytest
 from sklearn import datasets
 
 from fused_xent import LabelError, softmax
-from fused_xent.boosting import lightgbm_objective, xgboost_objective
+from fused_xent.boosting import lightgbm_log_loss, lightgbm_objective, xgboost_objective
 
 xgboost = pytest.importorskip("xgboost")
 lightgbm = pytest.importorskip("lightgbm")
@@ -89,3 +89,70 @@ def test_bad_input():
         xgboost_objective(label_smoothing=2)
     with pytest.raises(LabelError):
         lightgbm_objective()(np.array([-100.0]), np.zeros((1, 3)))
+
+
+@pytest.mark.parametrize("label", [-1, 1.5, np.nan])
+def test_a_binary_label_out_of_range(label):
+    with pytest.raises(LabelError, match=r"y\[1\] is .* from 0 to 1"):
+        lightgbm_objective()(np.array([0.5, label]), np.zeros(2))
+
+
+def test_multilabel_is_refused():
+    X, y, _ = data("wine", False)
+    labels = np.stack([y > 0, y > 1], 1).astype(int)
+    with pytest.raises(ValueError, match="multilabel"):
+        xgboost.XGBClassifier(objective=xgboost_objective()).fit(X, labels)
+    with pytest.raises(ValueError, match="multilabel"):
+        xgboost.train({}, xgboost.DMatrix(X, labels), obj=xgboost_objective())
+
+
+@pytest.mark.parametrize("z_loss", [0, 0.3])
+@pytest.mark.parametrize("labels", [[0, 1, 1, 0, 1], [0.1, 1, 0.7, 0, 0.5]])
+def test_binary_derivatives(z_loss, labels):
+    labels, margins = np.array(labels), np.array([-6, -1, 0, 0.5, 9])
+    rows, classes = np.array([1, 2, 0.5, 3, 1.5]), np.array([0.7, 2])
+    objective = xgboost_objective(weight=classes, label_smoothing=0.2, z_loss=z_loss)
+    negative, positive = classes[:, None] * (0.8 * np.stack([1 - labels, labels]) + 0.1)
+    p, lse = 1 / (1 + np.exp(-margins)), np.log(2 * np.cosh(margins / 2))
+    grad = negative * p - positive * (1 - p) + 2 * z_loss * lse * (p - 0.5)
+    hessian = (negative + positive + 2 * z_loss * lse) * p * (1 - p) + 2 * z_loss * (p - 0.5) ** 2
+    np.testing.assert_allclose(
+        objective(labels, margins, rows), (rows * grad, rows * hessian), 1e-12
+    )
+
+
+def test_a_binary_z_loss_favours_no_class():
+    X, y, _ = data("breast_cancer", False)
+    settings = {"objective": lightgbm_objective(z_loss=0.3), **LIGHTGBM}
+    straight, swapped = (
+        lightgbm.train(settings, lightgbm.Dataset(X, labels), 8).predict(X) for labels in (y, 1 - y)
+    )
+    np.testing.assert_allclose(straight, -swapped, atol=1e-9)
+
+
+def test_soft_binary_labels():
+    X, y, _ = data("breast_cancer", False)
+    matrix = xgboost.DMatrix(X, 0.1 + 0.7 * y)
+    settings = {"objective": "binary:logistic", "base_score": 0.5, "max_depth": 2}
+    ours, theirs = (
+        xgboost.train(settings, matrix, 5, obj=objective).predict(matrix)
+        for objective in (xgboost_objective(), None)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["wine", "breast_cancer"])
+def test_early_stopping_on_the_log_loss(name):
+    X, y, weights = data(name, True)
+    y[::7] = 0
+    built_in, classes = ("multiclass", 3) if name == "wine" else ("binary", 1)
+
+    def stop(objective, metric):
+        settings = {"objective": objective, "num_class": classes, "early_stopping_round": 3}
+        even, odd = (lightgbm.Dataset(X[i::2], y[i::2], weight=weights[i::2]) for i in (0, 1))
+        trees = lightgbm.train(settings | LIGHTGBM, even, 200, [odd], feval=metric)
+        return trees.best_iteration, dict(trees.best_score["valid_0"])
+
+    iteration, score = stop(built_in, None)
+    assert 1 < iteration < 190
+    assert stop(lightgbm_objective(), lightgbm_log_loss) == (iteration, pytest.approx(score))
