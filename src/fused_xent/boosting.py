@@ -1,26 +1,31 @@
 """Objectives for XGBoost and LightGBM. Neither library is imported here."""
 
 import dataclasses
-from typing import Any, Final, Literal, TypeAlias
+from typing import Final, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fused_xent import LabelError, cross_entropy, fused_softmax_xent
-from fused_xent._options import check_number
+from fused_xent._api.batch import Batch
+from fused_xent._api.loss import cross_entropy
+from fused_xent._backends.protocol import Array
+from fused_xent._inputs.arrays import as_logits
+from fused_xent._inputs.outputs import empty_like
+from fused_xent._inputs.targets import LabelError
+from fused_xent._inputs.tensors import Data
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.reduction import Reduction
 
 __all__ = ["lightgbm_log_loss", "lightgbm_objective", "xgboost_objective"]
 
-_Array: TypeAlias = NDArray[Any]
 _Library: TypeAlias = Literal["xgboost", "lightgbm"]
 
-# Each is a field of the objective, a keyword of the loss and a parameter of the classifiers.
+# Each is a field of the objective, a field of the loss and a parameter of the classifiers.
 _OPTIONS: Final = ("label_smoothing", "z_loss")
 # XGBoost's own floor. A z-loss can make the true second derivative negative.
 _LEAST_HESSIAN: Final = 1e-16
 
 
-def _read(first: Any, second: Any, sample_weight: Any) -> tuple[_Array, _Array, Any]:
+def _read(first: Data, second: Data, sample_weight: Data) -> tuple[Array, Array, Data]:
     """Takes (margins, data set) from `train`, or (labels, margins) from an estimator."""
     if hasattr(second, "get_label"):
         margins, labels, sample_weight = first, second.get_label(), second.get_weight()
@@ -37,7 +42,7 @@ def _read(first: Any, second: Any, sample_weight: Any) -> tuple[_Array, _Array, 
     return margins, labels.ravel(), sample_weight
 
 
-def _two_classes(margins: _Array, labels: _Array) -> tuple[_Array, _Array]:
+def _two_classes(margins: Array, labels: Array) -> tuple[Array, Array]:
     """The logits and targets for one margin a row."""
     # Each class gets half of the margin, so that a z-loss favours neither.
     logits = np.empty((len(margins), 2), np.result_type(margins, np.float32), order="F")
@@ -54,16 +59,20 @@ def _two_classes(margins: _Array, labels: _Array) -> tuple[_Array, _Array]:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Objective:
     library: _Library
-    weight: Any = None
+    weight: Data = None
     # A pickle that lacks an option gets its default from the class.
     label_smoothing: float = 0.0
     z_loss: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in _OPTIONS:
-            check_number(name, getattr(self, name))
+        self.loss()
 
-    def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> tuple[_Array, _Array]:
+    def loss(self) -> CrossEntropy:
+        return CrossEntropy(**{name: getattr(self, name) for name in _OPTIONS})
+
+    def __call__(
+        self, first: Data, second: Data, sample_weight: Data = None
+    ) -> tuple[Array, Array]:
         margins, labels, sample_weight = _read(first, second, sample_weight)
         binary = margins.ndim == 1
         if binary:
@@ -73,50 +82,40 @@ class _Objective:
         boost = 1 if binary else 2 if self.library == "xgboost" else classes / max(classes - 1, 1)
         # A binary z-loss takes the mean of the two classes' derivatives.
         share = 0.5 if binary and self.z_loss else 1
-        result = fused_softmax_xent(
-            margins,
-            labels,
-            weight=self.weight,
-            sample_weight=sample_weight,
-            ignore_index=None,
-            normalizer=1 / (boost * share),
-            grad_scale=1 / boost,
-            extras=("hessian",),
-            out=margins if binary else None,
-            **{name: getattr(self, name) for name in _OPTIONS},
-        )
-        grad, hessian = result.grad, result.hessian
-        if binary:
-            grad, hessian = grad[:, 1], hessian[:, 1]
+        logits = as_logits("margins", margins)
+        batch = Batch(logits, labels, self.weight, sample_weight, self.loss())
+        grads, hessians = logits if binary else empty_like(logits), batch.add_extra("hessian")
+        batch.evaluate(Reduction("mean", normalizer=1 / (boost * share)), grads, 1 / boost)
+        grad, hessian = (grads[:, 1], hessians[:, 1]) if binary else (grads, hessians)
         if binary and self.z_loss:
             # This is the chain rule from the two halves. The last term is their mixed derivative's.
-            grad -= result.grad[:, 0]
-            hessian += result.hessian[:, 0]
+            grad -= grads[:, 0]
+            hessian += hessians[:, 0]
             hessian -= self.z_loss / 2 * (1 if sample_weight is None else np.ravel(sample_weight))
         if self.z_loss:
             np.maximum(hessian, _LEAST_HESSIAN, out=hessian)
         return grad, hessian
 
-    def smooth(self, prior: _Array, classes: int) -> _Array:
+    def smooth(self, prior: Array, classes: int) -> Array:
         """The mean of the smoothed targets, which is where boosting should start."""
         return (1 - self.label_smoothing) * prior + self.label_smoothing / classes
 
 
-def _objective_of(classifier: Any, library: _Library) -> _Objective | None:
+def _objective_of(classifier: Data, library: _Library) -> _Objective | None:
     """None if no option is set, for then the library's own objective is the same and is faster."""
     options = {name: getattr(classifier, name) for name in _OPTIONS}
     objective = _Objective(library, **options)
     return objective if any(options.values()) else None
 
 
-def _wrong_objective(given: Any, allowed: tuple[str, ...]) -> ValueError:
+def _wrong_objective(given: Data, allowed: tuple[str, ...]) -> ValueError:
     return ValueError(
         f"with {' or '.join(_OPTIONS)}, objective must be among {allowed}, got {given!r}"
     )
 
 
 def xgboost_objective(
-    *, weight: Any = None, label_smoothing: float = 0.0, z_loss: float = 0.0
+    *, weight: Data = None, label_smoothing: float = 0.0, z_loss: float = 0.0
 ) -> _Objective:
     """Return an objective for `xgboost.train(obj=...)` or `XGBClassifier(objective=...)`.
 
@@ -126,7 +125,7 @@ def xgboost_objective(
 
 
 def lightgbm_objective(
-    *, weight: Any = None, label_smoothing: float = 0.0, z_loss: float = 0.0
+    *, weight: Data = None, label_smoothing: float = 0.0, z_loss: float = 0.0
 ) -> _Objective:
     """Return an objective for LightGBM's `params["objective"]` or `LGBMClassifier(objective=...)`.
 
@@ -136,7 +135,7 @@ def lightgbm_objective(
 
 
 def lightgbm_log_loss(
-    first: Any, second: Any, sample_weight: Any = None
+    first: Data, second: Data, sample_weight: Data = None
 ) -> tuple[str, float, bool]:
     """The log loss of raw scores, for `feval=` or `eval_metric=` beside `lightgbm_objective`."""
     margins, labels, sample_weight = _read(first, second, sample_weight)

@@ -9,9 +9,9 @@ import numpy as np
 from lightgbm.basic import _choose_param_value
 
 from fused_xent import softmax
+from fused_xent._backends.protocol import Array
 from fused_xent.boosting import (
     _OPTIONS,
-    _Array,
     _Objective,
     _objective_of,
     _two_classes,
@@ -79,11 +79,11 @@ class _Training:
             if (factors != 1).any():
                 self.weight = factors[labels] * (1 if self.weight is None else self.weight)
 
-    def margins(self, scores: _Array) -> _Array:
-        margins: _Array = scores + self.start
+    def margins(self, scores: Array) -> Array:
+        margins: Array = scores + self.start
         return margins if self.sigmoid == 1 else margins * self.sigmoid
 
-    def gradients(self, scores: _Array, data: Any) -> tuple[_Array, _Array]:
+    def gradients(self, scores: Array, data: Any) -> tuple[Array, Array]:
         if self.start is None:
             self.begin(data, 2 if self.binary else scores.shape[1])
         grad, hessian = self.objective(data.get_label(), self.margins(scores), self.weight)
@@ -99,7 +99,7 @@ class _Training:
         params["metric"] = [name for name in extra if name not in names] + names
         params.update(verbosity=-1, force_col_wise=True)
 
-        def evaluate(labels: _Array, scores: _Array, weight: _Array | None) -> list[Any]:
+        def evaluate(labels: Array, scores: Array, weight: Array | None) -> list[Any]:
             blank = np.zeros((len(labels), 1), np.float32)
             scores = scores + self.start
             data = lightgbm.Dataset(blank, labels, weight=weight, init_score=scores, params=params)
@@ -113,7 +113,7 @@ class _Training:
     def on_probabilities(self, metric: Any) -> Any:
         # LightGBM counts the metric's parameters to decide what to pass.
         @functools.wraps(metric)
-        def evaluate(labels: _Array, scores: _Array, *others: Any) -> Any:
+        def evaluate(labels: Array, scores: Array, *others: Any) -> Any:
             margins = self.margins(scores)
             if self.binary:
                 return metric(labels, softmax(_two_classes(margins, labels)[0])[:, 1], *others)

@@ -7,7 +7,8 @@ from typing import Any, Final, Self
 import numpy as np
 import xgboost
 
-from fused_xent.boosting import _OPTIONS, _Array, _Objective, _objective_of, _wrong_objective
+from fused_xent._backends.protocol import Array
+from fused_xent.boosting import _OPTIONS, _Objective, _objective_of, _wrong_objective
 
 __all__ = ["XGBClassifier"]
 
@@ -50,28 +51,28 @@ class _Training(xgboost.callback.TrainingCallback):
             self.needs_start = False
         model.update(data, iteration, self.objective if self.softmax else self.binary_gradients)
 
-    def weights(self, data: xgboost.DMatrix) -> _Array:
+    def weights(self, data: xgboost.DMatrix) -> Array:
         """One for each label, or empty if they are all 1."""
         labels = data.get_label().ravel()
-        weights: _Array = data.get_weight().repeat(len(labels) // data.num_row())
+        weights: Array = data.get_weight().repeat(len(labels) // data.num_row())
         if self.positive_weight == 1:
             return weights
         return np.where(labels == 1, self.positive_weight, 1) * (weights if len(weights) else 1)
 
-    def start(self, data: xgboost.DMatrix) -> _Array:
+    def start(self, data: xgboost.DMatrix) -> Array:
         """XGBoost's estimate, smoothed: probabilities if binary, and otherwise margins."""
         labels, weights = data.get_label(), self.weights(data).astype(float)
         weights = weights.reshape(labels.shape) if len(weights) else np.ones(labels.shape)
         if self.softmax:
             totals = np.bincount(labels.astype(np.intp), weights, self.classes)
             prior = self.objective.smooth(totals / totals.sum(), self.classes)
-            start: _Array = np.log(prior + _PRIOR_OFFSET)
+            start: Array = np.log(prior + _PRIOR_OFFSET)
             return start - float(start.mean())
         start = self.objective.smooth(np.atleast_1d(np.average(labels, 0, weights)), 2)
         # With `scale_pos_weight`, XGBoost takes just one Newton step from a zero margin.
         return start if self.positive_weight == 1 else 1 / (1 + np.exp(2 - 4 * start))
 
-    def binary_gradients(self, margins: _Array, data: xgboost.DMatrix) -> tuple[_Array, _Array]:
+    def binary_gradients(self, margins: Array, data: xgboost.DMatrix) -> tuple[Array, Array]:
         """Each column of a multilabel y is a binary problem of its own."""
         grad, hessian = self.objective(
             data.get_label().ravel(), margins.ravel(), self.weights(data)
