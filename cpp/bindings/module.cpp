@@ -1,7 +1,7 @@
 // Python's view of the core.
 #include <pybind11/stl.h>
 
-#include "bindings/read_problem.h"
+#include "bindings/dense_call.h"
 
 using namespace fused_xent;
 
@@ -41,6 +41,7 @@ void translate_bad_label(std::exception_ptr thrown) {
 PYBIND11_MODULE(_xent_core, module, py::mod_gil_not_used()) {
   py::register_local_exception_translator(translate_bad_label);
   module.def("evaluate", evaluate_problem);
+  module.def("evaluate_dense", evaluate_dense);
   module.def("scan", scan_problem);
   module.def("measure", measure_problem);
   module.def("instruction_sets", instruction_sets);

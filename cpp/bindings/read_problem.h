@@ -13,13 +13,14 @@ namespace py = pybind11;
 
 namespace fused_xent {
 
-// An attribute by a name that is interned once, which makes the look-up several times as fast.
-#define FX_FIELD(owner, name)                                    \
-  [](py::handle object) -> py::object {                          \
+// A name that is interned once makes a look-up several times as fast.
+#define FX_NAME(name)                                            \
+  [] {                                                           \
     static std::atomic<PyObject*> interned{nullptr};             \
     if (!interned) interned = PyUnicode_InternFromString(#name); \
-    return py::getattr(object, py::handle(interned.load()));     \
-  }(owner)
+    return py::handle(interned.load());                          \
+  }()
+#define FX_FIELD(owner, name) py::getattr(owner, FX_NAME(name))
 
 inline py::array as_array(py::handle given) { return py::reinterpret_borrow<py::array>(given); }
 

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from fused_xent.torch import (
     LinearCrossEntropyLoss,
+    _kernel,
     _products,
     _route,
     cross_entropy,
@@ -154,6 +155,7 @@ def test_chunks_on_a_device_without_a_kernel(monkeypatch):
     x.data[0, 0], y[0, 0] = torch.nan, -100
     want = with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1)
     monkeypatch.setattr(_route, "on_host", lambda tensor: False)
+    monkeypatch.setattr(_kernel, "serves", lambda logits, call: False)
     for form in fused, torch.compile(fused, backend="aot_eager", fullgraph=True):
         assert_close(with_gradients(form, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
 

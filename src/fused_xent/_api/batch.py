@@ -124,7 +124,7 @@ class Batch(Problem):
         self.divisor = reduction.divisor
         if grad is not None:
             self.out, self.grad_scale = layout.matrix(grad), scale
-        if reduction.kind == "none":
+        if reduction.per_row:
             self.row_loss = np.empty(layout.rows, loss_type)
         try:
             loss = self._backend.evaluate(self)

@@ -50,7 +50,7 @@ class LinearLoss(NamedTuple):
         self, weight: Array, bias: Array | None, grad_x: Array | None = None
     ) -> tuple[Array, Array, Array | None]:
         """Return the float64 loss and the gradients of the weight and the bias; fill `grad_x`."""
-        per_row, dense = self.reduction.kind == "none", isinstance(self.x, np.ndarray)
+        per_row, dense = self.reduction.per_row, isinstance(self.x, np.ndarray)
         losses = np.zeros(len(self.targets) if per_row else len(self.chunks))
         grad_weight = np.zeros(weight.shape, weight.dtype)
         grad_bias = None if bias is None else np.zeros(len(weight))

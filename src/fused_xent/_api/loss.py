@@ -6,14 +6,16 @@ import numpy as np
 
 from fused_xent._api import cuda
 from fused_xent._api.batch import Batch, Result
-from fused_xent._backends.protocol import Array
+from fused_xent._backends import evaluate_dense
 from fused_xent._inputs.arrays import as_logits
-from fused_xent._inputs.outputs import check_out, empty_like, is_plainly_writable
+from fused_xent._inputs.outputs import check_out, empty_like
 from fused_xent._inputs.tensors import Data, mark_written, on_gpu, to_library_of
+from fused_xent._runtime import threads
 from fused_xent._spec.checks import FINITE, cached, check_number
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.reduction import Kind, Reduction
 
+_CPP = (None, "cpp")
 _make_loss, _make_reduction = cached(CrossEntropy), cached(Reduction)
 
 
@@ -64,49 +66,44 @@ def fused_softmax_xent(
     reducing = _make_reduction(reduction, normalizer)
     if type(grad_scale) is not float or grad_scale != 1:
         grad_scale = check_number("grad_scale", grad_scale, FINITE)
+    if type(logits) is np.ndarray and not names and backend in _CPP:
+        grad = empty_like(logits) if out is None else out
+        value = evaluate_dense(
+            logits,
+            targets,
+            weight,
+            sample_weight,
+            loss,
+            axis,
+            reducing,
+            grad,
+            grad_scale,
+            threads.count,
+        )
+        if value is not None:
+            return Result((value[()], grad))
+
     x = as_logits("logits", logits)
     batch = Batch(x, targets, weight, sample_weight, loss, axis, backend)
-    if out is None:
-        grad = empty_like(x)
-    elif x is logits and weight is sample_weight is None and is_plainly_writable(out, x, targets):
-        grad = out
-    else:
-        inputs = {
-            "logits": logits,
-            "targets": targets,
-            "weight": weight,
-            "sample_weight": sample_weight,
-        }
-        return _evaluate(batch, reducing, grad_scale, names, logits, out, check_out(out, x, inputs))
-    if x is logits and not names:  # There is nothing to convert.
-        return Result((batch.evaluate(reducing, grad, grad_scale), grad))
-    return _evaluate(batch, reducing, grad_scale, names, logits, out, grad)
-
-
-def _evaluate(
-    batch: Batch,
-    reduction: Reduction,
-    grad_scale: float,
-    extras: tuple[str, ...],
-    logits: Data,
-    out: Data,
-    grad: Array,
-) -> Result:
-    """Fill `grad`, the memory of `out` if that is given, and answer in the logits' library."""
-    found = {name: batch.add_extra(name) for name in extras}
-    written = (
-        grad
-        if grad.dtype.isnative and grad.flags.aligned
-        else np.empty_like(grad, batch.logits.dtype)
+    inputs = {
+        "logits": logits,
+        "targets": targets,
+        "weight": weight,
+        "sample_weight": sample_weight,
+    }
+    given = None if out is None else check_out(out, x, inputs)
+    grad = (
+        given
+        if given is not None and given.dtype.isnative and given.flags.aligned
+        else empty_like(x)
     )
-    loss = batch.evaluate(reduction, written, grad_scale)
-    if written is not grad:
-        grad[...] = written
+    found = list(map(batch.add_extra, names))
+    value = to_library_of(logits, batch.evaluate(reducing, grad, grad_scale))
+    if given is not None and given is not grad:
+        given[...] = grad
     mark_written(out)
-    result = Result(
-        (to_library_of(logits, loss), to_library_of(logits, grad) if out is None else out)
-    )
-    for name, array in found.items():
+    result = Result((value, to_library_of(logits, grad) if out is None else out))
+    for name, array in zip(names, found, strict=True):
         setattr(result, name, to_library_of(logits, array[()]))
     return result
 
@@ -132,6 +129,12 @@ def cross_entropy(
     if type(logits) is not np.ndarray and on_gpu(logits):
         call = cuda.Call(logits, targets, weight, sample_weight, loss, axis, backend)
         return call.evaluate(reduction, normalizer).loss
-    x = as_logits("logits", logits)
-    batch = Batch(x, targets, weight, sample_weight, loss, axis, backend)
-    return to_library_of(logits, batch.evaluate(_make_reduction(reduction, normalizer)))
+    reducing, value = _make_reduction(reduction, normalizer), None
+    if type(logits) is np.ndarray and backend in _CPP:
+        value = evaluate_dense(
+            logits, targets, weight, sample_weight, loss, axis, reducing, None, 1.0, threads.count
+        )
+    if value is not None:
+        return value[()]
+    batch = Batch(as_logits("logits", logits), targets, weight, sample_weight, loss, axis, backend)
+    return to_library_of(logits, batch.evaluate(reducing))

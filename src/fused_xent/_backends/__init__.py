@@ -5,10 +5,13 @@ import importlib
 import importlib.util
 import os
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import Final, cast
 
-from fused_xent._backends.protocol import Backend
+import numpy as np
+
+from fused_xent._backends.protocol import Array, Backend
 
 _MODULES: Final = {
     "cpp": "fused_xent._xent_core",
@@ -39,6 +42,18 @@ else:
             _core.use_instruction_set(_requested)
         except ValueError as error:
             raise ValueError(f"FUSED_XENT_ISA: {error}") from None
+
+
+# The numbers of the core's `Type`. An adapter adds the dtypes of its own framework.
+CORE_TYPES: Final[dict[object, int]] = {
+    np.dtype(name): number
+    for number, name in enumerate(["float16", "bfloat16", "float32", "float64", "int32", "int64"])
+}
+# See dense_call.h. It takes the logits, targets, weight and sample_weight; the loss, axis and
+# reduction; and out, grad_scale and threads. None means that the call needs a Batch.
+evaluate_dense: Final[Callable[..., Array | None]] = (
+    (lambda *_: None) if _why_no_cpp else functools.partial(_core.evaluate_dense, CORE_TYPES)
+)
 
 
 def present() -> list[str]:

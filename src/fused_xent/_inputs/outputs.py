@@ -14,7 +14,7 @@ _ALIGN_FROM: Final = 1 << 20
 
 def empty_like(logits: Array) -> Array:
     """An array of the logits' shape, type and memory order."""
-    if logits.nbytes < _ALIGN_FROM and logits.flags.c_contiguous:
+    if (logits.nbytes < _ALIGN_FROM and logits.flags.c_contiguous) or logits.dtype.hasobject:
         return np.empty(logits.shape, logits.dtype)
     order = list(range(logits.ndim))
     steps = zip(logits.shape, logits.strides, strict=True)
@@ -25,24 +25,6 @@ def empty_like(logits: Array) -> Array:
         strides[axis], step = step, step * logits.shape[axis]
     memory = np.empty(logits.nbytes + 63, np.uint8)
     return np.ndarray(logits.shape, logits.dtype, memory, -memory.ctypes.data % 64, strides)
-
-
-def is_plainly_writable(out: Data, logits: Array, targets: Data) -> bool:
-    """Whether `out` is sure to pass `check_out`, which takes longer than a small batch does.
-
-    Arrays cannot overlap if different arrays own their memory.
-    """
-    if not type(out) is type(targets) is np.ndarray:
-        return False
-    owner = out if out.base is None else out.base
-    for given in (targets,) if out is logits else (targets, logits):
-        other = given if given.base is None else given.base
-        if other is owner or type(other) is not np.ndarray or other.base is not None:
-            return False
-    owns_memory = type(owner) is np.ndarray and owner.base is None
-    return (
-        owns_memory and out.shape == logits.shape and out.dtype is logits.dtype and out.flags.carray
-    )
 
 
 def check_out(out: Data, x: Array, inputs: dict[str, Data]) -> Array:

@@ -12,6 +12,9 @@ Kind: TypeAlias = Literal["mean", "sum", "none"]
 class Reduction:
     kind: str
     normalizer: float | None = None
+    per_row: bool = dataclasses.field(init=False)
+    # This divides the sum and the derivatives. None stands for the mean's own denominator.
+    divisor: float | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, str) or self.kind not in ("mean", "sum", "none"):
@@ -21,11 +24,8 @@ class Reduction:
             object.__setattr__(self, "normalizer", checked)
             if self.kind != "mean":
                 raise ValueError(f"normalizer needs reduction='mean', got reduction={self.kind!r}")
-
-    @property
-    def divisor(self) -> float | None:
-        """What divides the sum and the derivatives. None stands for the mean's own denominator."""
-        return self.normalizer if self.kind == "mean" else 1.0
+        object.__setattr__(self, "per_row", self.kind == "none")
+        object.__setattr__(self, "divisor", self.normalizer if self.kind == "mean" else 1.0)
 
 
 SUM: Final = Reduction("sum")

@@ -5,6 +5,7 @@ upstream gradient folded in. That reads the logits twice, but holds no gradient 
 scales it before it is rounded.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -15,25 +16,27 @@ from fused_xent._inputs.axes import Axes
 from fused_xent.torch import _formulas, _kernel, _private, _route
 from fused_xent.torch._call import PACKED_CALL, Call, Targets, library, loss_type
 
-# A gradient this small is found on the way forward, in case the upstream gradient is 1.
-_EARLY_BYTES: Final = 1 << 15
+# Up to this size, a second call of the kernel would make us slower than torch. So the gradient of
+# a reduced loss is found on the way forward, and scaled on the way back.
+_EARLY_BYTES: Final = 1 << 18
 
 
 def evaluate(
     logits: Tensor, targets: Targets, call: Call, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Return the loss, and the entropy if it is asked for."""
-    constants = (*targets, *call.unread.values())
-    route = _route.choose_route((logits,), constants, _kernel.serves(logits, call))
-    if route is _route.FORMULAS or (route is _route.OPERATOR and call.group is not None):
-        entropy = _formulas.entropy(logits, call) if with_entropy else None
-        return _formulas.loss(logits, targets, call), entropy
+    route = _route.choose_route((logits,), targets, call, _kernel.serves(logits, call))
+    if route is _route.DIRECT:
+        if logits.requires_grad and torch.is_grad_enabled():
+            results = _apply(logits, targets, call, with_entropy)
+            return results if with_entropy else (results, None)
+        return _kernel.evaluate(logits, targets, call, with_entropy=with_entropy)
     if route is _route.OPERATOR:
         loss, entropy = torch.ops.fused_xent.loss(logits, *targets, with_entropy, *call.pack())
         return loss, entropy if with_entropy else None
-    return _apply(  # type: ignore[no-any-return]
-        logits, targets, call, with_entropy, logits.requires_grad and torch.is_grad_enabled()
-    )
+    return _formulas.loss(logits, targets, call), _formulas.entropy(
+        logits, call
+    ) if with_entropy else None
 
 
 def gradients_of(
@@ -56,33 +59,36 @@ def gradients_of(
 def _gradient(
     upstream: Tensor, logits: Tensor, targets: Targets, call: Call, statistics: Tensor | None = None
 ) -> Tensor:
-    grad, upstream = (
-        _kernel.with_huge_pages(torch.empty_like(logits)),
-        _private.with_memory(upstream),
-    )
-    if upstream.ndim and targets.sample_weight is not None:
-        row_weight = targets.sample_weight.reshape(upstream.shape).double()
-        upstream = torch.where(row_weight == 0, 0, row_weight * upstream)
-    if upstream.ndim:
-        _kernel.evaluate(logits, targets._replace(sample_weight=upstream), call, statistics, grad)
-    else:
+    grad = _kernel.with_huge_pages(torch.empty_like(logits))
+    if not upstream.ndim:
         _kernel.evaluate(logits, targets, call, statistics, grad, upstream)
+        return grad
+    row_weight = _private.with_memory(upstream).contiguous()
+    if targets.sample_weight is not None:
+        given = targets.sample_weight.reshape(upstream.shape).double()
+        row_weight = torch.where(given == 0, 0, given * upstream)
+    _kernel.evaluate(
+        logits, Targets(targets.target, targets.weight, row_weight), call, statistics, grad
+    )
     return grad
 
 
 def _backward(
     route: _route.Route,
-    upstream: Tensor,
-    saved: Sequence[Any],
     call: Call,
+    upstream: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    sample_weight: Tensor | None,
     statistics: Tensor | None = None,
 ) -> Any:
-    logits, targets = saved[0], Targets(*saved[1:4])
+    targets = Targets(target, weight, sample_weight)
     if route is _route.FORMULAS:
         return gradients_of(lambda x: _formulas.loss(x, targets, call), [logits], [True], upstream)[
             0
         ]
-    if route is _route.OPERATOR and call.group is None:
+    if route is _route.OPERATOR:
         return torch.ops.fused_xent.gradient(upstream, logits, *targets, *call.pack())
     return _gradient(upstream, logits, targets, call, statistics)
 
@@ -90,31 +96,30 @@ def _backward(
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, targets: Targets, call: Call, with_entropy: bool, needs_grad: bool
-    ) -> tuple[Tensor, Tensor | None]:
+        ctx: Any, logits: Tensor, targets: Targets, call: Call, with_entropy: bool
+    ) -> object:
         statistics = None if call.group is None else _kernel.measure_shards(logits, targets, call)
-        is_early = (
-            needs_grad
-            and logits.nbytes <= _EARLY_BYTES
-            and call.reduction.kind != "none"
-            and logits.is_cpu
-        )
-        early = torch.empty_like(logits) if is_early else None
-        results = _kernel.evaluate(logits, targets, call, statistics, early, None, with_entropy)
-        ctx.call, ctx.has_gradient = call, is_early
-        ctx.save_for_backward(logits, *targets, statistics, early)
+        is_early = logits.nbytes <= _EARLY_BYTES and logits.is_cpu and not call.reduction.per_row
+        grad = torch.empty_like(logits) if is_early else None
+        results = _kernel.evaluate(logits, targets, call, statistics, grad, None, with_entropy)
+        ctx.call, ctx.is_early = call, is_early
+        ctx.save_for_backward(grad, logits, *targets, statistics)
         if with_entropy:
             ctx.mark_non_differentiable(results[1])
-        return results
+        return results if with_entropy else results[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, route = ctx.saved_tensors, _route.choose_backward_route(upstream)
-        if ctx.has_gradient and route is _route.DIRECT and upstream.item() == 1:
-            # The caller may change it from now on, so a second backward pass computes it anew.
-            ctx.has_gradient = False
-            return saved[5].data, None, None, None, None
-        return _backward(route, upstream, saved, ctx.call, saved[4]), None, None, None, None
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        (grad, *saved), route = ctx.saved_tensors, _route.choose_backward_route(upstream, ctx.call)
+        if ctx.is_early and route is _route.DIRECT:
+            # It is handed over, so a second backward pass computes it anew.
+            ctx.is_early, scale = False, upstream.item()
+            if scale == 1:
+                return grad.data, None, None, None
+            # A half type must be scaled before it is rounded, and zeros must stay zeros.
+            if grad.itemsize > 2 and math.isfinite(scale):
+                return grad.data.mul_(upstream), None, None, None
+        return _backward(route, ctx.call, upstream, *saved), None, None, None
 
 
 _apply: Final = _private.direct_apply(_Loss)
@@ -143,7 +148,7 @@ def _fake_loss(
 ) -> tuple[Tensor, Tensor]:
     call, dtype = Call.unpack(*packed), loss_type(logits)
     rows = Axes("input", tuple(logits.shape), call.axis).batch_shape
-    loss = logits.new_empty(rows if call.reduction.kind == "none" else (), dtype=dtype)
+    loss = logits.new_empty(rows if call.reduction.per_row else (), dtype=dtype)
     return loss, logits.new_empty(rows if with_entropy else (0,), dtype=dtype)
 
 
@@ -165,7 +170,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _operator_backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Any, ...]:
-    grad = _backward(_route.choose_backward_route(upstream), upstream, ctx.saved_tensors, ctx.call)
+    route = _route.choose_backward_route(upstream, ctx.call)
+    grad = _backward(route, ctx.call, upstream, *ctx.saved_tensors)
     return grad, *no_gradients(ctx.needs_input_grad[1:])
 
 

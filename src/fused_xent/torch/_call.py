@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from fused_xent._backends.protocol import Shard
@@ -63,11 +64,13 @@ class Call(NamedTuple):
             is_off = torch.fx.experimental.symbolic_shapes.statically_known_true(is_off)
         return name in self.unread or not is_off
 
-    def read(self, pick: Callable[[Tensor], Tensor] = Tensor.detach) -> "Call":
-        """Read and check the unread options, but leave a normalizer on its device."""
+    def read(
+        self, keep_normalizer: bool = False, pick: Callable[[Tensor], Tensor] = Tensor.detach
+    ) -> "Call":
+        """Read and check the unread options. A device can use its own normalizer unread."""
         if not self.unread:
             return self
-        kept = {k: t for k, t in self.unread.items() if k == "normalizer" and not _route.on_host(t)}
+        kept = {k: t for k, t in self.unread.items() if k == "normalizer" and keep_normalizer}
         numbers: dict[str, Any] = {
             k: pick(t).item() for k, t in self.unread.items() if k not in kept
         }
@@ -127,7 +130,7 @@ _known_call: Final = cached(_read_call)
 
 def read_call(*arguments: object) -> Call:
     """Takes the axis, the reduction, the normalizer, and then the arguments of CrossEntropy."""
-    return (_read_call if torch.compiler.is_compiling() else _known_call)(*arguments)  # type: ignore[arg-type]
+    return (_read_call if is_dynamo_compiling() else _known_call)(*arguments)  # type: ignore[arg-type]
 
 
 def check_floats(name: str, value: object) -> None:

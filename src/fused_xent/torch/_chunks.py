@@ -52,8 +52,7 @@ class Sweep(NamedTuple):
 def _evaluate(logits: Tensor, targets: Targets, call: Call, grad: Tensor | None) -> Tensor:
     """Return the rows' losses, and fill `grad`, which may be the logits."""
     if _kernel.serves(logits, call):
-        statistics = None if call.group is None else _kernel.measure_shards(logits, targets, call)
-        return _kernel.evaluate(logits, targets, call, statistics, grad)[0]
+        return _kernel.evaluate(logits, targets, call, grad=grad)[0]
     with _private.autograd_inside_operator(), torch.enable_grad():
         leaf = logits.detach().requires_grad_(grad is not None)
         losses = _formulas.loss(leaf, targets, call)
@@ -96,7 +95,9 @@ def sweep(
 ) -> Sweep:
     """With `upstream` the loss is not meaningful. `kept` is the logits of an earlier sweep."""
     with torch.autocast(layer.input.device.type, enabled=False), torch.no_grad():
-        return _sweep(layer, targets, call.read(), plan, upstream, kept)
+        return _sweep(
+            layer, targets, call.read(not _route.on_host(layer.input)), plan, upstream, kept
+        )
 
 
 def _sweep(
@@ -152,7 +153,7 @@ def _sweep(
         done = own.stop
     if grad_weight is not None and not chunks:
         grad_weight.zero_()
-    is_reduced = call.reduction.kind != "none"
+    is_reduced = not call.reduction.per_row
     # Autograd would forbid changing a view in place, so the result is a tensor of its own.
     loss = (
         (losses.sum() + undefined).to(sums) if is_reduced else losses.view(axes.batch_shape).clone()

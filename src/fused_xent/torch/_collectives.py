@@ -1,16 +1,10 @@
-"""What the ranks of a process group exchange."""
+"""Gathering a tensor from all ranks, with and without derivatives."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-from fused_xent._inputs.targets import LabelError
-
-_PASSED, _REFUSED, _BAD_LABEL = range(3)
 
 
 def all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -18,42 +12,6 @@ def all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
     parts = part.new_empty(dist.get_world_size(group), *part.shape)
     dist.all_gather(list(parts), part.contiguous(), group)
     return parts
-
-
-def exchange(
-    numbers: list[int], group: dist.ProcessGroup, device: torch.device | None
-) -> list[list[int]]:
-    """For each of these numbers, its value on every rank."""
-    return all_gather(torch.tensor(numbers, device=device), group).T.tolist()
-
-
-def raise_on_all_ranks(
-    group: dist.ProcessGroup | None, input: object
-) -> contextlib.AbstractContextManager[None]:
-    """If the checks inside raise on one rank, raise on all, so that none is left waiting."""
-    return (
-        contextlib.nullcontext()
-        if group is None
-        else _exchange_errors(group, getattr(input, "device", None))
-    )
-
-
-@contextlib.contextmanager
-def _exchange_errors(group: dist.ProcessGroup, device: torch.device | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        exchange([_BAD_LABEL if isinstance(error, LabelError) else _REFUSED], group, device)
-        raise
-    (codes,) = exchange([_PASSED], group, device)
-    if _BAD_LABEL in codes:
-        raise LabelError(
-            f"targets holds a label that is no class on rank {codes.index(_BAD_LABEL)}"
-        )
-    if _REFUSED in codes:
-        raise ValueError(
-            f"rank {codes.index(_REFUSED)} refused its arguments; its error names the cause"
-        )
 
 
 # All ranks compute the same loss from the gathered parts, so each holds the whole gradient and

@@ -159,7 +159,7 @@ def loss_of_scan(logits: Tensor, rows: Scan, call: Call) -> Tensor:
         shards = Gather.apply(torch.stack(found), call.group)  # type: ignore[no-untyped-call]
         found = _merge(_Statistics(*shards.movedim(0, -1)), call)
     losses, is_empty = _finish(found, rows, call), rows.divisor == 0
-    if call.reduction.kind != "none":
+    if not call.reduction.per_row:
         losses = losses.sum() / torch.where(is_empty, 1, rows.divisor) + torch.where(
             is_empty, math.nan, 0
         )

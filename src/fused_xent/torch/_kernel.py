@@ -6,18 +6,22 @@ from torch import Tensor
 
 from fused_xent._api import cuda
 from fused_xent._api.batch import Batch, without_logits
+from fused_xent._backends import CORE_TYPES, evaluate_dense
 from fused_xent._backends.merge import merge
 from fused_xent._backends.protocol import STATISTICS, Array
 from fused_xent._inputs.tensors import view_of_torch
+from fused_xent._runtime import threads
 from fused_xent._runtime.memory import prefer_huge_pages
 from fused_xent.torch import _route
 from fused_xent.torch._call import Call, Targets
 from fused_xent.torch._collectives import all_gather
 
+CORE_TYPES.update({getattr(torch, str(dtype)): number for dtype, number in CORE_TYPES.items()})
+
 
 def serves(logits: Tensor, call: Call) -> bool:
     """The CUDA backend has the fused call alone."""
-    return _route.on_host(logits) or (_route.has_cuda_kernel(logits) and call.group is None)
+    return call.group is None and _route.has_cuda_kernel() if logits.is_cuda else logits.is_cpu
 
 
 def with_huge_pages(fresh: Tensor) -> Tensor:
@@ -59,10 +63,10 @@ def scan(shape: tuple[int, ...], targets: Targets, call: Call) -> tuple[Tensor, 
     return torch.from_numpy(row_weights), denominator
 
 
-def measure_shards(logits: Tensor, targets: Targets, call: Call) -> Tensor | None:
-    """The statistics of the whole rows, with the batch axes in front. None without shards."""
-    if call.group is None:
-        return None
+def measure_shards(logits: Tensor, targets: Targets, call: Call) -> Tensor:
+    """The statistics of the whole rows, with the batch axes in front."""
+    call = call.read()
+    assert call.group is not None
     batch = _batch(view_of_torch(logits), targets, call)
     # Ranks may hold their rows in different memory orders, so they exchange them by index.
     own = np.array(batch.layout.per_row(batch.measure())[..., None], order="C").view(np.float64)
@@ -81,19 +85,30 @@ def evaluate(
     with_entropy: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the loss and the entropy, and fill `grad`. `upstream` is a number that scales it."""
-    call = call.read()
-    if not _route.on_host(logits):
-        x, y, weight, sample_weight = (t if t is None else t.detach() for t in (logits, *targets))
-        result = cuda.Call(x, y, weight, sample_weight, call.loss, call.axis).evaluate(
-            call.reduction.kind,
-            call.unread.get("normalizer", call.reduction.normalizer),
-            grad,
-            1.0 if upstream is None else upstream.detach(),
-            ("entropy",) * with_entropy,
-        )
-        return result.loss, result.entropy if with_entropy else None
     if call.unread:
-        call = call._replace(unread={name: t.cpu() for name, t in call.unread.items()}).read()
+        call = call.read(keep_normalizer=logits.is_cuda)
+    if logits.is_cuda:
+        return _evaluate_on_cuda(logits, targets, call, grad, upstream, with_entropy)
+    scale = 1.0 if upstream is None else upstream.item()
+    if call.group is None and not with_entropy:
+        target, weight, sample_weight = targets
+        count = min(threads.count, torch.get_num_threads())
+        loss = evaluate_dense(
+            logits,
+            target,
+            weight,
+            sample_weight,
+            call.loss,
+            call.axis,
+            call.reduction,
+            grad,
+            scale,
+            count,
+        )
+        if loss is not None:
+            return torch.from_numpy(loss), None
+    if call.group is not None and statistics is None:
+        statistics = measure_shards(logits, targets, call)
     batch = _batch(view_of_torch(logits), targets, call)
     if statistics is not None:
         batch.statistics = batch.layout.column(
@@ -101,5 +116,24 @@ def evaluate(
         )
     entropy = batch.add_extra("entropy") if with_entropy else None
     out = None if grad is None else view_of_torch(grad)
-    loss = batch.evaluate(call.reduction, out, 1.0 if upstream is None else upstream.item())
+    loss = batch.evaluate(call.reduction, out, scale)
     return _as_tensor(loss), None if entropy is None else _as_tensor(entropy)
+
+
+def _evaluate_on_cuda(
+    logits: Tensor,
+    targets: Targets,
+    call: Call,
+    grad: Tensor | None,
+    upstream: Tensor | None,
+    with_entropy: bool,
+) -> tuple[Tensor, Tensor | None]:
+    x, y, weight, sample_weight = (t if t is None else t.detach() for t in (logits, *targets))
+    result = cuda.Call(x, y, weight, sample_weight, call.loss, call.axis).evaluate(
+        call.reduction.kind,
+        call.unread.get("normalizer", call.reduction.normalizer),
+        grad,
+        1.0 if upstream is None else upstream.detach(),
+        ("entropy",) * with_entropy,
+    )
+    return result.loss, result.entropy if with_entropy else None

@@ -81,7 +81,7 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
 def _check(labels: Tensor | None, classes: int, *packed: Any) -> Tensor:
     """Raise for a bad label or option. Under vmap an option has many values."""
     for extreme in torch.amin, torch.amax:
-        call = Call.unpack(*packed).read(extreme)
+        call = Call.unpack(*packed).read(pick=extreme)
     if labels is not None:
         _kernel.scan((*labels.shape, classes), Targets(labels), call._replace(axis=-1))
     return _fake_check()

@@ -7,11 +7,10 @@ from torch.distributed import ProcessGroup
 
 from fused_xent._api.linear import check_chunk_size
 from fused_xent.torch import _autograd, _linear_autograd
-from fused_xent.torch._call import Number, Targets, check_floats, read_call, read_targets
+from fused_xent.torch._call import Number, check_floats, read_call, read_targets
 from fused_xent.torch._chunks import Layer, Plan
-from fused_xent.torch._collectives import raise_on_all_ranks
-from fused_xent.torch._route import call_outside_graph, must_leave_graph
-from fused_xent.torch._shards import with_shard
+from fused_xent.torch._route import call_outside_graph
+from fused_xent.torch._shards import raise_on_all_ranks, with_shard
 
 
 def _product_type(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
@@ -53,13 +52,15 @@ def linear_cross_entropy(
     `options`, only `batch_chunk_size` is used, as `chunk_size`: the rows of logits held at a time.
     With a `process_group`, `linear_weight` and `linear_bias` hold this rank's share of the classes.
     """
-    if must_leave_graph(input, process_group):
+    if isinstance(input, torch.fx.Proxy) or (
+        process_group is not None and torch.compiler.is_compiling()
+    ):
         return call_outside_graph(linear_cross_entropy, input, locals())
     ignore_index = -100 if ignore_index is None else ignore_index
     if chunk_size is None and options is not None:
         chunk_size = options.batch_chunk_size
     layer = Layer(input, linear_weight, linear_bias)
-    with raise_on_all_ranks(process_group, input):
+    try:
         check_floats("input", input)
         check_floats("linear_weight", linear_weight)
         if linear_bias is not None:
@@ -69,11 +70,11 @@ def linear_cross_entropy(
             -1, reduction, normalizer, ignore_index, label_smoothing, temperature, softcap, z_loss
         )
         plan = Plan(_product_type(*layer), check_chunk_size(chunk_size))
-        if process_group is not None:
-            axes = layer.axes()
-            Targets(target).check_shapes(axes, axes.classes)
+    except Exception as error:
+        raise_on_all_ranks(error, process_group, input)
+        raise
     if process_group is not None:
-        call = with_shard(process_group, input, axes, targets, call)
+        call = with_shard(process_group, input, layer.axes, targets, call)
     elif linear_weight.ndim > 2 and input.ndim == 2:
         # This is torch's form for several predictions a row, which it does not chunk either.
         bias = None if linear_bias is None else linear_bias.flatten()

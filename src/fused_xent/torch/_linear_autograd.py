@@ -18,11 +18,11 @@ from fused_xent.torch._products import chunk_type
 
 
 def evaluate(layer: Layer, targets: Targets, call: Call, plan: Plan) -> Tensor:
-    route = _route.choose_route(layer, (*targets, *call.unread.values()), not layer.input.is_meta)
+    route = _route.choose_route(layer, targets, call, not layer.input.is_meta)
     if route is _route.FORMULAS:
         return _unfused(targets, call, plan, *layer)
     plan = _plan_forward(layer, call, plan)
-    if route is _route.OPERATOR and call.group is None:
+    if route is _route.OPERATOR:
         return _sweep_as_operator(layer, targets, call, plan).loss
     return _LinearLoss.apply(*layer, targets, call, plan)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -47,7 +47,7 @@ def _plan_forward(layer: Layer, call: Call, plan: Plan) -> Plan:
     rows, features = math.prod(axes.batch_shape), layer.weight.shape[1]
     sizes = {"input": rows * features, "weight": classes * features, "bias": classes}
     if sum(sizes[name] for name in wanted) * sum_bytes <= rows * classes * plan.dtype.itemsize:
-        is_early = call.reduction.kind != "none" and plan.dtype != torch.float16
+        is_early = not call.reduction.per_row and plan.dtype != torch.float16
         return plan._replace(gradients=tuple(wanted) if is_early else ())
     is_allowed = plan.chunk_size is None or rows <= plan.chunk_size
     is_widened = chunk_type(plan.dtype, layer.input.device) != plan.dtype
@@ -78,14 +78,14 @@ def _save(ctx: Any, layer: Layer, targets: Targets, call: Call, plan: Plan, foun
 def _backward(ctx: Any, upstream: Tensor) -> Sequence[Tensor | None]:
     x, weight, bias, target, class_weight, sample_weight, logits, *early = ctx.saved_tensors
     layer, targets = Layer(x, weight, bias), Targets(target, class_weight, sample_weight)
-    call, plan, route = ctx.call, ctx.plan, _route.choose_backward_route(upstream)
+    call, plan, route = ctx.call, ctx.plan, _route.choose_backward_route(upstream, ctx.call)
     needs = ctx.needs_input_grad[:3]
     if route is _route.FORMULAS:
         return gradients_of(
             functools.partial(_unfused, targets, call, plan), layer, needs, upstream
         )
     wanted = tuple(name for name, need in zip(Layer._fields, needs, strict=True) if need)
-    is_direct = route is _route.DIRECT or call.group is not None
+    is_direct = route is _route.DIRECT
     if wanted != plan.gradients:
         run = sweep if is_direct else _sweep_as_operator
         grads = list(
@@ -182,9 +182,7 @@ def _operator(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     layer, _, call, plan, _, _ = _unpack(*arguments)
     x, axes = layer.input, layer.axes()
-    loss = x.new_empty(
-        axes.batch_shape if call.reduction.kind == "none" else (), dtype=loss_type(x)
-    )
+    loss = x.new_empty(axes.batch_shape if call.reduction.per_row else (), dtype=loss_type(x))
     logits = x.new_empty(math.prod(axes.batch_shape), axes.classes, dtype=plan.dtype)
     gradients = (
         x.new_empty(x.shape),

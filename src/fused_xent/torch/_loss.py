@@ -1,7 +1,11 @@
 """The functions that take logits."""
 
+import functools
+
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
+from torch.fx import Proxy
 
 from fused_xent._inputs.axes import Axes
 from fused_xent.torch._autograd import evaluate
@@ -13,10 +17,9 @@ from fused_xent.torch._call import (
     read_call,
     read_targets,
 )
-from fused_xent.torch._collectives import raise_on_all_ranks
 from fused_xent.torch._private import is_jit_tracing
-from fused_xent.torch._route import call_outside_graph, must_leave_graph
-from fused_xent.torch._shards import with_shard
+from fused_xent.torch._route import call_outside_graph
+from fused_xent.torch._shards import raise_on_all_ranks, with_shard
 
 
 def cross_entropy(
@@ -42,26 +45,26 @@ def cross_entropy(
     The classes are on axis 1, or 0 without a batch, unless `axis` says otherwise. With a
     `process_group`, `input` holds this rank's share of the classes.
     """
-    if must_leave_graph(input, process_group):
+    if isinstance(input, Proxy) or (process_group is not None and is_compiling()):
         return call_outside_graph(cross_entropy, input, locals())
     if reduce is not None and not reduce:
         reduction = "none"
     elif size_average is not None or reduce is not None:
         reduction = "mean" if size_average is None or size_average else "sum"
-    with raise_on_all_ranks(process_group, input):
+    try:
         check_floats("input", input)
-        targets, axis = (
-            read_targets(target, weight, sample_weight),
-            min(1, input.ndim - 1) if axis is None else axis,
-        )
+        targets = read_targets(target, weight, sample_weight)
+        if axis is None:
+            axis = 1 if input.ndim > 1 else 0
         call = read_call(
             axis, reduction, normalizer, ignore_index, label_smoothing, temperature, softcap, z_loss
         )
-        if process_group is not None:
-            axes = Axes("input", tuple(input.shape), axis)
-            Targets(target).check_shapes(axes, axes.classes)
+    except Exception as error:
+        raise_on_all_ranks(error, process_group, input)
+        raise
     if process_group is not None:
-        call = with_shard(process_group, input, axes, targets, call)
+        find_axes = functools.partial(Axes, "input", tuple(input.shape), axis)
+        call = with_shard(process_group, input, find_axes, targets, call)
     return evaluate(input, targets, call)[0]
 
 
@@ -72,7 +75,7 @@ def token_log_probs(
 
     With `return_entropy`, also return each row's entropy, detached.
     """
-    if must_leave_graph(logits, None):
+    if isinstance(logits, Proxy):
         return call_outside_graph(token_log_probs, logits, locals())
     check_floats("logits", logits)
     check_reals("index", index)

@@ -6,33 +6,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 assert_async = torch._assert_async
+# Whether a gradient comes from `autograd.grad(is_grads_batched=True)`.
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def is_traced() -> bool:
     """Whether something records or intercepts operations, and would miss a direct call."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:
     """Whether vmap, torch.func or forward mode is at work. Those cannot see through a kernel."""
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         return True
     return forward_ad._current_level >= 0 and any(
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     )
-
-
-def is_batched_gradient(upstream: Tensor) -> bool:
-    """Whether this comes from `autograd.grad(is_grads_batched=True)`."""
-    return torch._C._functorch.is_legacy_batchedtensor(upstream)
 
 
 def with_memory(upstream: Tensor) -> Tensor:

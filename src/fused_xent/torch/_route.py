@@ -3,15 +3,17 @@
 import enum
 import functools
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Final, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Final, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from fused_xent._backends import NO_CUDA, has_cuda
 from fused_xent.torch._private import is_batched_gradient, is_traced, is_transformed
+
+if TYPE_CHECKING:
+    from fused_xent.torch._call import Call, Targets
 
 T = TypeVar("T")
 
@@ -29,9 +31,10 @@ DIRECT, OPERATOR, FORMULAS = Route
 
 
 def choose_route(
-    inputs: Iterable[Tensor | None], constants: Iterable[Tensor | None], has_kernel: bool = True
+    inputs: Sequence[Tensor | None], targets: "Targets", call: "Call", has_kernel: bool
 ) -> Route:
     """A kernel reads plain tensors, and differentiates with respect to the `inputs` alone."""
+    constants = (*targets, *call.unread.values()) if call.unread else targets
     if not has_kernel or is_transformed(*inputs, *constants):
         return FORMULAS
     for tensor in inputs:
@@ -42,29 +45,25 @@ def choose_route(
             type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
         ):
             return FORMULAS
-    return OPERATOR if is_traced() else DIRECT
+    return OPERATOR if call.group is None and is_traced() else DIRECT
 
 
-def choose_backward_route(upstream: Tensor) -> Route:
+def choose_backward_route(upstream: Tensor, call: "Call") -> Route:
     """A kernel cannot serve a backward pass that is itself differentiated or batched."""
     if torch.is_grad_enabled() or is_transformed(upstream):
         return FORMULAS
-    if not torch.compiler.is_compiling() and is_batched_gradient(upstream):
-        return FORMULAS
-    return OPERATOR if is_traced() else DIRECT
-
-
-def must_leave_graph(input: object, group: ProcessGroup | None) -> bool:
-    """torch.fx traces without shapes or types, and a compiled graph cannot read what ranks send."""
-    return isinstance(input, torch.fx.Proxy) or (
-        group is not None and torch.compiler.is_compiling()
-    )
+    if call.group is None and is_traced():
+        return OPERATOR
+    return FORMULAS if is_batched_gradient(upstream) else DIRECT
 
 
 def call_outside_graph(
     function: Callable[..., T], input: object, arguments: dict[str, object]
 ) -> T:
-    """Make the whole call one node of torch.fx, or a graph break."""
+    """Make the whole call one node of torch.fx, or a graph break of torch.compile.
+
+    The first traces without shapes or types, and the second cannot read what other ranks send.
+    """
     if isinstance(input, torch.fx.Proxy):
         return cast(T, input.tracer.create_proxy("call_function", function, (), dict(arguments)))
     return torch.compiler.disable(function)(**arguments)  # type: ignore[no-any-return]
@@ -84,10 +83,10 @@ def is_concrete(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and not is_traced() and not is_transformed(tensor)
 
 
-def has_cuda_kernel(tensor: Tensor) -> bool:
-    if tensor.is_cuda and not _HAS_CUDA and not torch.compiler.is_compiling():
+def has_cuda_kernel() -> bool:
+    if not _HAS_CUDA and not torch.compiler.is_compiling():
         _warn_once()
-    return tensor.is_cuda and _HAS_CUDA
+    return _HAS_CUDA
 
 
 @functools.cache

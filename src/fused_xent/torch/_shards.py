@@ -1,37 +1,93 @@
 """Classes spread over the ranks of a process group, in rank order."""
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fused_xent._backends.protocol import Shard
 from fused_xent._inputs.axes import Axes
+from fused_xent._inputs.targets import LabelError
 from fused_xent.torch import _kernel, _route
 from fused_xent.torch._call import Call, Targets
-from fused_xent.torch._collectives import exchange, raise_on_all_ranks
+from fused_xent.torch._collectives import all_gather
+
+
+class _Report(NamedTuple):
+    """What each rank tells the others."""
+
+    refused: int = False
+    has_bad_label: int = False
+    classes: int = 0
+    rows: int = 0
+    has_labels: int = False
+
+
+def _exchange(report: _Report, group: dist.ProcessGroup, input: object) -> list[_Report]:
+    own = torch.tensor(report, device=getattr(input, "device", None))
+    return [_Report(*numbers) for numbers in all_gather(own, group).tolist()]
+
+
+def _agree(report: _Report, group: dist.ProcessGroup, input: Tensor) -> list[_Report]:
+    """Return every rank's report, or raise if any rank has raised."""
+    reports = _exchange(report, group, input)
+    for rank, other in enumerate(reports):
+        if other.has_bad_label:
+            raise LabelError(f"targets holds a label that is no class on rank {rank}")
+        if other.refused:
+            raise ValueError(f"rank {rank} refused its arguments; its error names the cause")
+    return reports
+
+
+def raise_on_all_ranks(error: Exception, group: dist.ProcessGroup | None, input: object) -> None:
+    """Call this before raising, so that the other ranks raise too and none is left waiting."""
+    if group is not None:
+        _exchange(_Report(True, isinstance(error, LabelError)), group, input)
 
 
 def with_shard(
-    group: dist.ProcessGroup, input: Tensor, axes: Axes, targets: Targets, call: Call
+    group: dist.ProcessGroup,
+    input: Tensor,
+    find_axes: Callable[[], Axes],
+    targets: Targets,
+    call: Call,
 ) -> Call:
     """Find this rank's classes, and check the targets against those of all ranks."""
-    has_labels = Targets(targets.target).check_shapes(axes, axes.classes)
-    own = [axes.classes, math.prod(axes.batch_shape), has_labels]
-    classes, rows, kinds = exchange(own, group, input.device)
-    if len(set(rows)) > 1:
-        raise ValueError(f"all ranks must have the same number of rows, got {rows}")
-    if len(set(kinds)) > 1:
+
+    @contextlib.contextmanager
+    def checking() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise_on_all_ranks(error, group, input)
+            raise
+
+    with checking():
+        axes = find_axes()
+        has_labels = Targets(targets.target).check_shapes(axes, axes.classes)
+        if _route.needs_grad(targets.weight):
+            raise ValueError("with a process_group, weight must not require grad")
+    own = _Report(classes=axes.classes, rows=math.prod(axes.batch_shape), has_labels=has_labels)
+    reports = _agree(own, group, input)
+    if any(other.rows != own.rows for other in reports):
+        raise ValueError(
+            f"all ranks must have the same rows, got {[r.rows for r in reports]} of them"
+        )
+    if any(other.has_labels != has_labels for other in reports):
         raise ValueError(
             "targets must be labels on all ranks or probabilities on all: give labels as integers"
         )
+    classes = [other.classes for other in reports]
     call = call._replace(
         group=group, shard=Shard(sum(classes[: dist.get_rank(group)]), sum(classes))
     )
-    with raise_on_all_ranks(group, input):
+    with checking():
         targets.check_shapes(axes, sum(classes))
-        if _route.needs_grad(targets.weight):
-            raise ValueError("with a process_group, weight must not require grad")
         if has_labels and _route.on_host(targets.target):
             _kernel.scan(axes.shape, Targets(targets.target), call)
+    _agree(own, group, input)
     return call
