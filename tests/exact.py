@@ -18,7 +18,9 @@ def _log_term(mass, log_p):
     return -mass * log_p if mass else 0
 
 
-def _row(x, q, weight=None, label_smoothing=0, temperature=1, softcap=None, z_loss=0):
+def _row(
+    x, q, weight=None, label_smoothing=0, temperature=1, softcap=None, z_loss=0, focal_gamma=0
+):
     """One unweighted row, as arrays of mpmath numbers."""
     if not np.isfinite(np.max(np.asarray(x, np.float64))):
         row = np.full(len(x), mpmath.nan)
@@ -41,6 +43,14 @@ def _row(x, q, weight=None, label_smoothing=0, temperature=1, softcap=None, z_lo
     a = w * (q * (1 - eps) + eps / len(x))
 
     cross_entropy, pull = sum(map(_log_term, a, log_p)), p * sum(a) - a
+    if focal_gamma:
+        label, gamma = q.argmax(), _number(focal_gamma)
+        others = sum(np.delete(p, label))
+        factor = others**gamma
+        if others and p[label]:
+            # This is the derivative of the factor, times the cross-entropy.
+            pull = pull + (p - q) * (gamma * p[label] / others * cross_entropy)
+        cross_entropy, pull = cross_entropy * factor, pull * factor
     return {
         "loss": cross_entropy + z_loss * lse**2,
         "grad": (pull + p * (2 * z_loss * lse)) * slope,

@@ -73,14 +73,18 @@ def random_logits(rng, batch_shape, classes):
     return logits, dtype, axis
 
 
-def random_targets(rng, logits, options):
-    """Probabilities, or labels, for which `options` gets an `ignore_index`."""
+def random_targets(rng, logits, options, focal=True):
+    """Probabilities, or labels, for which `options` gets an `ignore_index` and perhaps a gamma."""
     axis = options.get("axis", -1)
     shape, classes, top = logits.shape, logits.shape[axis], logits.argmax(axis)
     if rng.random() < 0.3:
         targets = rng.random(shape) * (rng.random(shape) < rng.choice([0.2, 1])) / classes
         return targets.astype(FLOAT_TYPES[rng.integers(4)])
     options["ignore_index"] = int(rng.choice([-100, 0]))
+    if focal and not options.get("label_smoothing") and rng.random() < 0.3:
+        options["focal_gamma"] = rng.choice([0.25, 1, 2, 5, 12])
+        if "extras" in options:
+            options["extras"] = tuple(name for name in options["extras"] if name != "hessian")
     labels = np.where(rng.random(top.shape) < 0.5, top, rng.integers(classes, size=top.shape))
     labels = np.where(rng.random(top.shape) < rng.choice([0, 0.3]), options["ignore_index"], labels)
     return labels.astype(rng.choice(["i2", "i4", "i8", "f4", "f8"]))
@@ -114,10 +118,10 @@ def harden(rng, batch_shape, dtype, targets, options):
     return targets
 
 
-def check_random_problem(xent, rng, batch_shape, classes, **fixed):
+def check_random_problem(xent, rng, batch_shape, classes, focal=True, **fixed):
     logits, dtype, axis = random_logits(rng, batch_shape, classes)
     options = random_options(rng, batch_shape, classes) | {"axis": axis} | fixed
-    targets = random_targets(rng, logits, options)
+    targets = random_targets(rng, logits, options, focal)
     logits = scatter(rng, logits.astype(dtype))
     if rng.random() < 0.4:
         options["out"] = logits if rng.random() < 0.5 else scatter(rng, np.ones_like(logits))

@@ -151,7 +151,7 @@ inline py::object evaluate_dense(py::handle types, py::handle logits, py::handle
       if (!per_row && is_double) *static_cast<double*>(losses) = value;
       if (!per_row && !is_double) *static_cast<float*>(losses) = static_cast<float>(value);
     });
-  } catch (const BadLabel&) {
+  } catch (const std::logic_error&) {
     return py::none();
   }
   return std::move(result);

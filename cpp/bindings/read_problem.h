@@ -76,6 +76,7 @@ inline void read_loss(py::handle loss, Problem& problem) {
   read_number(FX_FIELD(loss, temperature), problem.temperature);
   read_number(FX_FIELD(loss, softcap), problem.softcap);
   read_number(FX_FIELD(loss, z_loss), problem.z_loss);
+  read_number(FX_FIELD(loss, focal_gamma), problem.focal_gamma);
 }
 
 // Runs `work` without the GIL. At exit, Python ends a daemon thread that asks for it back, by

@@ -47,7 +47,10 @@ void check(const Problem& problem) {
   require(problem.softcap == 0 || is_scale(problem.softcap),
           "softcap must be 0, or from 1e-300 to 1e300");
   require(problem.z_loss >= 0, "z_loss must be >= 0");
+  require(problem.focal_gamma >= 0, "focal_gamma must be >= 0");
   if (problem.rows == 0) return;
+  require(problem.focal_gamma == 0 || (problem.labels.data && problem.label_smoothing == 0),
+          "focal_gamma needs labels, and no label_smoothing");
   require(problem.logits.data, "logits must be given");
   if (problem.output == Output::gradient) {
     require(targets == 1, "either labels or probabilities must be given");

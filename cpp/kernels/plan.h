@@ -46,6 +46,7 @@ struct Plan {
         weights(given.class_weight ? class_weights.storage.get() : nullptr),
         exp(given.temperature),
         softcap(given.softcap ? given.softcap : 1),
+        focal_exp(given.focal_gamma ? 1 / given.focal_gamma : 1),
         inverse_temperature(static_cast<T>(1 / given.temperature)),
         keep(static_cast<T>(1 - given.label_smoothing)),
         share(static_cast<T>(given.label_smoothing / given.all_classes())),
@@ -64,6 +65,7 @@ struct Plan {
   const T* const weights;
   const Exp<T> exp;
   const Softcap<T> softcap;
+  const Exp<T> focal_exp;
   const T inverse_temperature;
   // Class c carries the target mass weights[c] * (keep * q[c] + share).
   const T keep, share;
@@ -77,7 +79,9 @@ struct Plan {
 
 // Whether float arithmetic has the range for these options. It never depends on a row's values.
 inline bool float_suffices(const StagedProblem& problem) {
-  int found = has_extreme_options(problem);
+  // The focal factor's error is gamma times that of 1 - p.
+  int found =
+      has_extreme_options(problem) || is_extreme(problem.focal_gamma) || problem.focal_gamma > 5;
   if (problem.class_weight) {
     for (Index c = 0; c < problem.all_classes(); ++c) found |= is_extreme(problem.class_weight[c]);
   }

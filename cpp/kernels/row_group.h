@@ -79,8 +79,8 @@ class RowGroup {
       copy_strided(to_p, 1, padded_rows, factor, 1);
       return 0;
     }
-    const bool plain =
-        !plan_.has_mass && !plan_.weights && plan_.z_loss == 0 && !problem_.hessian.data;
+    const bool plain = !plan_.has_mass && !plan_.weights && plan_.z_loss == 0 &&
+                       problem_.focal_gamma == 0 && !problem_.hessian.data;
     plain ? find_losses<true>() : find_losses<false>();
     return emit_losses();
   }
@@ -141,6 +141,16 @@ class RowGroup {
     write_column(values, column);
   }
 
+  // (1 + odds)^-gamma. In double, rounding the logarithm would use up the error bound.
+  FX_INLINE V focal_factor(V odds) const {
+    if constexpr (sizeof(T) == 4) return plan_.focal_exp(-log1p(odds));
+    T lanes[V::kLanes];
+    odds.store(lanes);
+    for (Index i = 0; i < lesser(rows, V::kLanes); ++i)
+      lanes[i] = __builtin_pow(1 + lanes[i], -problem_.focal_gamma);
+    return V::load(lanes);
+  }
+
   // The pivot is the class whose gradient could cancel: the label, or else the top class. Its
   // gradient is formed from the mass and the exponentials of the other classes.
   template <bool kPlain>
@@ -175,7 +185,15 @@ class RowGroup {
         select(rest < T(kLoneTop - 1.05), 1, V(kNoClass)).store(pivot_at + r);
       }
 
+      const V other_exps = rest + (1 - pivot_exp);
       V loss = fma(gap, plan_.inverse_temperature, kPlain ? log_sum : mass * log_sum);
+      if (!kPlain && problem_.focal_gamma != 0) {
+        // The odds are p / (1 - p) at the label. The gradient is that of a larger or smaller mass.
+        const V odds = pivot_exp / max(V(kTiny<T>), other_exps);
+        const V focal = focal_factor(odds), slope = select(odds == 0, 0, odds * loss);
+        mass = pivot_mass = focal * fma(slope, static_cast<T>(problem_.focal_gamma), mass);
+        loss = loss * focal;
+      }
       if (!kPlain && plan_.z_loss != 0) {
         // In the gradient, the z-loss acts as a mass of 2 z_loss lse that lies on no class.
         const V lse = logsumexp(r), half_mass = lse * plan_.z_loss;
@@ -184,7 +202,7 @@ class RowGroup {
       }
       if_counted(r, loss).store(loss_ + r);
 
-      const V unit = V::load(scale + r) * V::load(to_p + r), other_exps = rest + (1 - pivot_exp);
+      const V unit = V::load(scale + r) * V::load(to_p + r);
       (kPlain ? unit : unit * mass).store(factor + r);
       const V at_pivot = kPlain ? -other_exps : other_mass * pivot_exp - pivot_mass * other_exps;
       (unit * at_pivot).store(pivot + r);

@@ -14,6 +14,8 @@ constexpr T kInfinity = __builtin_inf();
 template <class T>
 constexpr T kNaN = __builtin_nan("");
 template <class T>
+constexpr T kTiny = sizeof(T) == 4 ? __FLT_MIN__ : __DBL_MIN__;
+template <class T>
 constexpr T kLowest = sizeof(T) == 4 ? -__FLT_MAX__ : -__DBL_MAX__;
 
 constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }

@@ -20,7 +20,7 @@ __all__ = ["lightgbm_log_loss", "lightgbm_objective", "xgboost_objective"]
 _Library: TypeAlias = Literal["xgboost", "lightgbm"]
 
 # Each is a field of the objective, a field of the loss and a parameter of the classifiers.
-_OPTIONS: Final = ("label_smoothing", "z_loss")
+_OPTIONS: Final = ("label_smoothing", "z_loss", "focal_gamma")
 # XGBoost's own floor. A z-loss can make the true second derivative negative.
 _LEAST_HESSIAN: Final = 1e-16
 
@@ -63,6 +63,7 @@ class _Objective:
     # A pickle that lacks an option gets its default from the class.
     label_smoothing: float = 0.0
     z_loss: float = 0.0
+    focal_gamma: float = 0.0
 
     def __post_init__(self) -> None:
         self.loss()
@@ -80,6 +81,9 @@ class _Objective:
         classes = margins.shape[1]
         # The libraries enlarge the Hessian, because its diagonal alone would overshoot.
         boost = 1 if binary else 2 if self.library == "xgboost" else classes / max(classes - 1, 1)
+        # The true focal Hessian can be negative. The kernel's is positive, and this makes it an
+        # upper bound of the true one, so that steps do not overshoot.
+        boost *= 1 + self.focal_gamma
         # A binary z-loss takes the mean of the two classes' derivatives.
         share = 0.5 if binary and self.z_loss else 1
         logits = as_logits("margins", margins)
@@ -91,8 +95,10 @@ class _Objective:
             # This is the chain rule from the two halves. The last term is their mixed derivative's.
             grad -= grads[:, 0]
             hessian += hessians[:, 0]
-            hessian -= self.z_loss / 2 * (1 if sample_weight is None else np.ravel(sample_weight))
-        if self.z_loss:
+            hessian -= (
+                boost * self.z_loss / 2 * (1 if sample_weight is None else np.ravel(sample_weight))
+            )
+        if self.z_loss or self.focal_gamma:
             np.maximum(hessian, _LEAST_HESSIAN, out=hessian)
         return grad, hessian
 
@@ -115,23 +121,31 @@ def _wrong_objective(given: Data, allowed: tuple[str, ...]) -> ValueError:
 
 
 def xgboost_objective(
-    *, weight: Data = None, label_smoothing: float = 0.0, z_loss: float = 0.0
+    *,
+    weight: Data = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
 ) -> _Objective:
     """Return an objective for `xgboost.train(obj=...)` or `XGBClassifier(objective=...)`.
 
     `weight` has an entry for each class.
     """
-    return _Objective("xgboost", weight, label_smoothing, z_loss)
+    return _Objective("xgboost", weight, label_smoothing, z_loss, focal_gamma)
 
 
 def lightgbm_objective(
-    *, weight: Data = None, label_smoothing: float = 0.0, z_loss: float = 0.0
+    *,
+    weight: Data = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
 ) -> _Objective:
     """Return an objective for LightGBM's `params["objective"]` or `LGBMClassifier(objective=...)`.
 
     `weight` has an entry for each class. With a custom objective, LightGBM predicts raw scores.
     """
-    return _Objective("lightgbm", weight, label_smoothing, z_loss)
+    return _Objective("lightgbm", weight, label_smoothing, z_loss, focal_gamma)
 
 
 def lightgbm_log_loss(

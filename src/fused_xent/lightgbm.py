@@ -1,4 +1,4 @@
-"""LightGBM's classifier, with label smoothing and a z-loss."""
+"""LightGBM's classifier, with label smoothing, a z-loss and the focal loss."""
 
 import functools
 import re
@@ -208,9 +208,18 @@ class LGBMClassifier(lightgbm.LGBMClassifier, _Model):  # type: ignore[misc]
     Args:
         label_smoothing: The share of each target that is spread evenly over the classes.
         z_loss: Adds z_loss * logsumexp**2 to each row's loss.
+        focal_gamma: Multiplies a row's cross-entropy by (1 - p[label])**focal_gamma.
     """
 
-    def __init__(self, *, label_smoothing: float = 0.0, z_loss: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        focal_gamma: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.label_smoothing = label_smoothing
         self.z_loss = z_loss
+        self.focal_gamma = focal_gamma

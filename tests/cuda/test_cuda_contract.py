@@ -54,7 +54,9 @@ def test_random_problems(xent):
     for seed in range(400):
         rng = np.random.default_rng(seed)
         shape = tuple(rng.integers(6, size=rng.integers(3)))
-        check_random_problem(xent, rng, shape, int(rng.integers(1, rng.choice([9, 140, 3000]))))
+        check_random_problem(
+            xent, rng, shape, int(rng.integers(1, rng.choice([9, 140, 3000]))), focal=False
+        )
 
 
 @pytest.mark.parametrize("device", ["gpu", "emulated", "emulated old card"], indirect=True)

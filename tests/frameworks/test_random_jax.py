@@ -55,7 +55,8 @@ def test_random_problems(way, seeds):
             logits, dtype, axis = random_logits(rng, batch_shape, int(rng.integers(1, 40)))
             rows = np.array(rng.choice([0, 0.25, 1, -2], batch_shape))
             options = {"axis": axis, "reduction": "none", "sample_weight": rows}
-            targets = harden(rng, batch_shape, dtype, random_targets(rng, logits, options), options)
+            targets = random_targets(rng, logits, options, focal=False)
+            targets = harden(rng, batch_shape, dtype, targets, options)
             if targets.shape == batch_shape and targets.dtype.kind not in "iu":
                 targets = targets.astype(np.int32)
             # Each compilation serves several sets of values.

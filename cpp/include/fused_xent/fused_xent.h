@@ -72,6 +72,10 @@ struct Problem {
   std::int64_t* prediction = nullptr;
 
   int threads = 1;
+
+  // Multiplies a row's cross-entropy by (1 - p[label])^focal_gamma. It needs labels, and no
+  // smoothing. `hessian` then holds the row's factor on the gradient constant, and stays positive.
+  double focal_gamma = 0;
 };
 
 // A label that is neither a class nor `ignore_index`.

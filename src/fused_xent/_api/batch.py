@@ -67,6 +67,7 @@ class Batch(Problem):
             )
             self.ignore_index = checks.as_int64_label(loss.ignore_index, dtype.kind == "u")
         else:
+            loss.check_probability_targets()
             self.probabilities = layout.matrix(y.astype(checks.probability_type(dtype), copy=False))
         if weight is not None or sample_weight is not None:
             self._read_weights(weight, sample_weight)

@@ -29,6 +29,8 @@ class Call:
         backend: str | None = None,
     ) -> None:
         self._cuda, self._library = get_cuda(backend), Library(logits)
+        if loss.focal_gamma:
+            raise ValueError(f"focal_gamma must be 0 on a GPU, got {loss.focal_gamma}")
         library = self._library
         given = {
             "logits": logits,

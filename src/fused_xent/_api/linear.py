@@ -61,6 +61,7 @@ def fused_linear_xent(
     temperature: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
     grad_scale: float = 1.0,
     chunk_size: int | None = None,
     backend: str | None = None,
@@ -70,7 +71,7 @@ def fused_linear_xent(
     The logits exist only `chunk_size` rows at a time. `grad_bias` is None without a bias. The
     other options are those of `fused_softmax_xent`.
     """
-    loss = CrossEntropy(ignore_index, label_smoothing, temperature, softcap, z_loss)
+    loss = CrossEntropy(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     divisor = Reduction(reduction, normalizer).divisor
     inputs, matrix = as_logits("x", x), as_logits("linear_weight", linear_weight)
     bias = None if linear_bias is None else as_logits("linear_bias", linear_bias)

@@ -33,6 +33,7 @@ def fused_softmax_xent(
     temperature: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
     grad_scale: float = 1.0,
     extras: Iterable[str] = (),
     out: Data = None,
@@ -53,12 +54,13 @@ def fused_softmax_xent(
         temperature: Divides the logits, after the softcap.
         softcap: Replaces each logit x with softcap * tanh(x / softcap).
         z_loss: Adds z_loss * logsumexp**2 to each row's loss.
+        focal_gamma: Multiplies a row's cross-entropy by (1 - p[label])**focal_gamma.
         grad_scale: Multiplies the gradient alone, before it is rounded.
         extras: Data of "logsumexp", "entropy", "prediction" and "hessian".
         out: Where the gradient goes. `out=logits` works in place.
         backend: "cpp", "numba", "numpy" or "cuda". None takes the fastest present.
     """
-    loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss)
+    loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     names = () if type(extras) is tuple and not extras else loss.check_extras(extras)
     if type(logits) is not np.ndarray and on_gpu(logits):
         call = cuda.Call(logits, targets, weight, sample_weight, loss, axis, backend)
@@ -122,10 +124,11 @@ def cross_entropy(
     temperature: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    focal_gamma: float = 0.0,
     backend: str | None = None,
 ) -> Data:
     """Return the loss of `fused_softmax_xent` alone. Allocates nothing of the logits' size."""
-    loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss)
+    loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     if type(logits) is not np.ndarray and on_gpu(logits):
         call = cuda.Call(logits, targets, weight, sample_weight, loss, axis, backend)
         return call.evaluate(reduction, normalizer).loss

@@ -134,7 +134,16 @@ def evaluate(problem: Problem, /) -> float:
         return 0.0
 
     label_loss = (found["max"] - found["label_logit"]) / temperature + log_total
-    loss = found["mass"] * log_total + found["gap"] / temperature + _product(label_mass, label_loss)
+    loss = found["mass"] * log_total + found["gap"] / temperature
+    if gamma := problem.loss.focal_gamma:
+        # The odds are p / (1 - p) at the label. The gradient is that of a larger or smaller mass.
+        e = np.exp((found["label_logit"] - found["max"]) / temperature)
+        odds = e / np.maximum(rest + (1 - e), np.finfo(FLOAT64).tiny)
+        label_mass = label_mass * (1 + odds) ** -gamma
+        loss = loss + _product(label_mass, label_loss)
+        label_mass = label_mass * (1 + gamma * _product(odds, label_loss))
+    else:
+        loss = loss + _product(label_mass, label_loss)
     loss = s * (loss + z_loss * lse * lse if z_loss else loss)
     emit(problem.row_loss, loss)
 

@@ -13,6 +13,7 @@ RANGES: Final = {
     "temperature": checks.SCALE,
     "softcap": checks.SCALE,
     "z_loss": checks.NOT_NEGATIVE,
+    "focal_gamma": checks.NOT_NEGATIVE,
 }
 
 
@@ -25,6 +26,7 @@ class CrossEntropy:
     temperature: float = 1.0
     softcap: float | None = None
     z_loss: float = 0.0
+    focal_gamma: float = 0.0
 
     def __post_init__(self) -> None:
         if self.ignore_index is not None:
@@ -35,6 +37,12 @@ class CrossEntropy:
             value = getattr(self, name)
             if value is not None or name != "softcap":
                 object.__setattr__(self, name, checks.check_number(name, value, allowed))
+        if self.focal_gamma and self.label_smoothing:
+            raise ValueError(f"focal_gamma needs label_smoothing=0, got {self.label_smoothing}")
+
+    def check_probability_targets(self) -> None:
+        if self.focal_gamma:
+            raise ValueError("focal_gamma needs targets that are labels, got probabilities")
 
     def check_extras(self, extras: Iterable[str]) -> tuple[str, ...]:
         if not isinstance(extras, Iterable):
@@ -45,4 +53,8 @@ class CrossEntropy:
                 raise ValueError(f"extras must be among {EXTRAS}, got {name!r}")
         if "hessian" in names and self.softcap is not None:
             raise ValueError(f"extras has 'hessian', so softcap must be None, got {self.softcap}")
+        if "hessian" in names and self.focal_gamma:
+            raise ValueError(
+                f"extras has 'hessian', so focal_gamma must be 0, got {self.focal_gamma}"
+            )
         return names

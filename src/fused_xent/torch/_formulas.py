@@ -133,6 +133,14 @@ def _merge(shards: _Statistics, call: Call) -> _Statistics:
     )
 
 
+def _focal_factor(found: _Statistics, log_total: Tensor, gamma: Number) -> Tensor:
+    """(1 - p[label])**gamma, from the exponentials of the other classes."""
+    others = found.rest - torch.expm1(-found.label_gap)
+    factor = torch.exp(gamma * (others.clamp(min=torch.finfo(others.dtype).tiny).log() - log_total))
+    # The infinite loss of a masked label must not reach the factor's derivative.
+    return torch.where(found.label_gap.isinf(), 1, factor)
+
+
 def _finish(found: _Statistics, rows: Scan, call: Call) -> Tensor:
     """Each row's weighted loss."""
     counted = (rows.row_weight != 0) & (rows.divisor != 0)
@@ -143,6 +151,8 @@ def _finish(found: _Statistics, rows: Scan, call: Call) -> Tensor:
     if rows.labels is not None:
         label_mass = (1 - call.number("label_smoothing")) * rows.label_weight
         label_mass = torch.where(counted | label_mass.isfinite(), label_mass, 0)
+        if call.uses("focal_gamma"):
+            label_mass = label_mass * _focal_factor(found, log_total, call.number("focal_gamma"))
         loss = loss + _product(label_mass, found.label_gap + log_total)
     if call.uses("z_loss"):
         loss = (

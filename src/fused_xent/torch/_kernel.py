@@ -20,8 +20,10 @@ CORE_TYPES.update({getattr(torch, str(dtype)): number for dtype, number in CORE_
 
 
 def serves(logits: Tensor, call: Call) -> bool:
-    """The CUDA backend has the fused call alone."""
-    return call.group is None and _route.has_cuda_kernel() if logits.is_cuda else logits.is_cpu
+    """The CUDA backend has neither separate stages nor the focal loss."""
+    if logits.is_cuda:
+        return call.group is None and not call.uses("focal_gamma") and _route.has_cuda_kernel()
+    return logits.is_cpu
 
 
 def with_huge_pages(fresh: Tensor) -> Tensor:

@@ -54,6 +54,7 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
         if target.is_cpu and torch.compiler.is_exporting() and not _private.is_transformed():
             _private.assert_async(valid.all(), "targets holds a label that is no class")
     else:
+        call.loss.check_probability_targets()
         probabilities = target.movedim(axes.axis, -1)
         label_weight = torch.ones_like(probabilities[..., 0], dtype=wide)
         ignored, valid = label_weight == 0, label_weight == 1
@@ -82,7 +83,9 @@ def _check(labels: Tensor | None, classes: int, *packed: Any) -> Tensor:
     """Raise for a bad label or option. Under vmap an option has many values."""
     for extreme in torch.amin, torch.amax:
         call = Call.unpack(*packed).read(pick=extreme)
-    if labels is not None:
+    if labels is None:
+        call.loss.check_probability_targets()
+    else:
         _kernel.scan((*labels.shape, classes), Targets(labels), call._replace(axis=-1))
     return _fake_check()
 

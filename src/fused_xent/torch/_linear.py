@@ -43,6 +43,7 @@ def linear_cross_entropy(
     temperature: Number = 1.0,
     softcap: Number | None = None,
     z_loss: Number = 0.0,
+    focal_gamma: Number = 0.0,
     chunk_size: int | None = None,
     process_group: ProcessGroup | None = None,
 ) -> Tensor:
@@ -67,7 +68,15 @@ def linear_cross_entropy(
             check_floats("linear_bias", linear_bias)
         targets = read_targets(target, weight, sample_weight)
         call = read_call(
-            -1, reduction, normalizer, ignore_index, label_smoothing, temperature, softcap, z_loss
+            -1,
+            reduction,
+            normalizer,
+            ignore_index,
+            label_smoothing,
+            temperature,
+            softcap,
+            z_loss,
+            focal_gamma,
         )
         plan = Plan(_product_type(*layer), check_chunk_size(chunk_size))
     except Exception as error:

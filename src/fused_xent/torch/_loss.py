@@ -38,6 +38,7 @@ def cross_entropy(
     temperature: Number = 1.0,
     softcap: Number | None = None,
     z_loss: Number = 0.0,
+    focal_gamma: Number = 0.0,
     process_group: ProcessGroup | None = None,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, with the options of `fused_softmax_xent` as keywords.
@@ -57,7 +58,15 @@ def cross_entropy(
         if axis is None:
             axis = 1 if input.ndim > 1 else 0
         call = read_call(
-            axis, reduction, normalizer, ignore_index, label_smoothing, temperature, softcap, z_loss
+            axis,
+            reduction,
+            normalizer,
+            ignore_index,
+            label_smoothing,
+            temperature,
+            softcap,
+            z_loss,
+            focal_gamma,
         )
     except Exception as error:
         raise_on_all_ranks(error, process_group, input)

@@ -15,6 +15,8 @@ from fused_xent.torch._loss import cross_entropy
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss` on `fused_xent.torch.cross_entropy`."""
 
+    focal_gamma: Number = 0.0  # Pickles of format 1 lack this attribute.
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -29,11 +31,13 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         temperature: Number = 1.0,
         softcap: Number | None = None,
         z_loss: Number = 0.0,
+        focal_gamma: Number = 0.0,
         process_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
         self.normalizer, self.axis, self.process_group = normalizer, axis, process_group
-        self.temperature, self.softcap, self.z_loss = temperature, softcap, z_loss
+        self.temperature, self.softcap = temperature, softcap
+        self.z_loss, self.focal_gamma = z_loss, focal_gamma
 
     def forward(
         self,
@@ -50,6 +54,8 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
 class LinearCrossEntropyLoss(torch.nn.Module):
     """`torch.nn.LinearCrossEntropyLoss` on `fused_xent.torch.linear_cross_entropy`."""
+
+    focal_gamma: Number = 0.0  # Pickles of format 1 lack this attribute.
 
     def __init__(
         self,
@@ -69,6 +75,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         temperature: Number = 1.0,
         softcap: Number | None = None,
         z_loss: Number = 0.0,
+        focal_gamma: Number = 0.0,
         chunk_size: int | None = None,
         process_group: ProcessGroup | None = None,
     ) -> None:
@@ -80,7 +87,8 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         self.reduction, self.ignore_index = reduction, ignore_index
         self.label_smoothing = label_smoothing
         self.normalizer, self.chunk_size, self.process_group = normalizer, chunk_size, process_group
-        self.temperature, self.softcap, self.z_loss = temperature, softcap, z_loss
+        self.temperature, self.softcap = temperature, softcap
+        self.z_loss, self.focal_gamma = z_loss, focal_gamma
 
     def forward(
         self,

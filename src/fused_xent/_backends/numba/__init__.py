@@ -101,6 +101,7 @@ class _Call:
         if loss.softcap is not None:
             task["softcap"], task["half_softcap"] = loss.softcap, _unit(loss.softcap / 2)
         task["smoothing"], task["z_loss"] = loss.label_smoothing, loss.z_loss
+        task["focal_gamma"] = loss.focal_gamma
         scale = 1 / (self.divisor or 1) / loss.temperature
         task["scale"], task["hessian_scale"] = scale * problem.grad_scale, scale / loss.temperature
         task["classes"], task["weight"] = problem.logits.shape[-1], _address(problem.weight)

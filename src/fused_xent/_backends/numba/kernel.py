@@ -32,7 +32,8 @@ _UNIT: Final = [("inverse", "f8"), ("high", "f8"), ("low", "f8")]
 TASK: Final = np.dtype(
     [(name, _MATRIX) for name in ("logits", "probabilities", "out", "hessian")]
     + [(name, _UNIT) for name in ("temperature", "half_softcap")]
-    + [(name, "f8") for name in ("softcap", "smoothing", "z_loss", "scale", "hessian_scale")]
+    + [(name, "f8") for name in ("softcap", "smoothing", "z_loss", "focal_gamma")]
+    + [(name, "f8") for name in ("scale", "hessian_scale")]
     + [(name, "i8") for name in ("classes", "first_class", "all_classes", "weight")]
     + [(name, "i8") for name in ("has_labels", "has_loss", "is_log_softmax", "zero_derivatives")]
     + [(name, "i8") for name in ("measured", "statistics", "logsumexp", "entropy", "prediction")]
@@ -41,6 +42,7 @@ TASK: Final = np.dtype(
 _SHAPE, _LOGITS, _PROBABILITIES, _OUT, _HESSIAN = range(5)
 _STATISTICS_BYTES: Final = STATISTICS.itemsize
 _LOWEST: Final = np.finfo(np.float64).min
+_TINY: Final = np.finfo(np.float64).tiny
 
 
 class _Scratch(NamedTuple):
@@ -186,7 +188,7 @@ class _Finished(NamedTuple):
     loss: float  # before the row's weight
     rest: float
     log_total: float
-    label_mass: float
+    label_mass: float  # as it acts in the gradient
     z_mass: float  # what the z-loss adds to the mass that multiplies p in the gradient
 
 
@@ -197,8 +199,16 @@ def _finish(task: Record, label: int, found: Record) -> _Finished:
     loss = found.mass * log_total + found.gap * inverse
     if task.has_labels:
         label_mass = (1 - task.smoothing) * (doubles(task.weight)[label] if task.weight else 1.0)
+        label_gap, odds = (found.max - found.label_logit) * inverse, 0.0
+        if task.focal_gamma:
+            # The odds are p / (1 - p) at the label.
+            e = math.exp(-label_gap)
+            odds = e / max(rest + (1 - e), _TINY)
+            label_mass *= (1 + odds) ** -task.focal_gamma
         if label_mass != 0:
-            loss += label_mass * ((found.max - found.label_logit) * inverse + log_total)
+            loss += label_mass * (label_gap + log_total)
+        if odds != 0:
+            label_mass *= 1 + task.focal_gamma * (odds * (label_gap + log_total))
     if task.z_loss:
         lse = found.max * inverse + log_total
         z_mass = 2 * task.z_loss * lse
