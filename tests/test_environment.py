@@ -114,3 +114,20 @@ def test_nothing_of_the_logits_size_is_allocated_beside_the_gradient(name):
         assert peak() - before < 1.1 * x.nbytes
     """)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_short_way_for_dense_arrays_gives_the_same_bits(axis, reduction, soft):
+    logits, rng = batch(20, 7)[0].reshape(4, 5, 7), np.random.default_rng(0)
+    rows, classes = np.delete(logits.shape, axis), logits.shape[axis]
+    targets = rng.random(logits.shape) if soft else rng.integers(classes, size=rows)
+    options = {"axis": axis, "reduction": reduction, "sample_weight": rng.random(rows)}
+    weight = rng.random(classes, np.float32)
+    dense, converted = (
+        fused_xent.fused_softmax_xent(logits, targets, weight=given, **options)
+        for given in (weight, weight.tolist())
+    )
+    assert_same_bits(dense.loss, converted.loss)
+    assert_same_bits(dense.grad, converted.grad)

@@ -1,6 +1,8 @@
 import pickle
 import runpy
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +16,11 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 from sklearn.utils.estimator_checks import check_estimator
+from threadpoolctl import threadpool_info
 
 from fused_xent import set_num_threads
 from fused_xent.sklearn import SoftmaxRegression
+from fused_xent.sklearn._objective import Objective
 
 # Deprecations that LogisticRegression raises in some versions of scikit-learn.
 pytestmark = pytest.mark.filterwarnings(
@@ -152,3 +156,46 @@ def test_the_digits_example(capsys):
     found = runpy.run_path(str(Path(__file__).parents[1] / "examples/train_digits.py"))
     assert found["accuracy"] >= 0.95
     assert "instruction set" in capsys.readouterr().out
+
+
+def test_random_state_shuffles_partial_fit_repeatably():
+    X, y = data("wine")
+    plain, first, again, other = (
+        SoftmaxRegression(batch_size=16, random_state=seed).partial_fit(X, y, classes=range(3))
+        for seed in (None, 0, 0, 1)
+    )
+    np.testing.assert_array_equal(first.coef_, again.coef_)
+    assert not np.allclose(first.coef_, plain.coef_)
+    assert not np.allclose(first.coef_, other.coef_)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_overlapping_fits_leave_the_blas_threads_as_they_were(monkeypatch):
+    def blas_threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+    evaluate, seen = Objective._evaluate, []
+
+    def in_turn(*args):
+        """The first fit to begin is the first to end."""
+        is_first = not first_began.is_set()
+        seen.append(blas_threads())
+        if is_first or not second_began.is_set():
+            (first_began if is_first else second_began).set()
+            assert (second_began if is_first else first_ended).wait(60)
+        return evaluate(*args)
+
+    monkeypatch.setattr(Objective, "_evaluate", in_turn)
+    set_num_threads(2)
+    X, y = np.random.default_rng(0).random((4000, 2)), np.arange(4000) % 40
+    before = blas_threads()
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(SoftmaxRegression(max_iter=1).fit, X, y)
+        assert first_began.wait(60)
+        second = pool.submit(SoftmaxRegression(max_iter=1).fit, X, y)
+        first.result()
+        first_ended.set()
+        second.result()
+    assert seen[0] == seen[-1] == {1}
+    assert blas_threads() == before

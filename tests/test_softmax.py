@@ -61,3 +61,32 @@ def test_entropy_refuses_what_is_no_probability_or_base():
     for base in 1, 0, -2, np.nan:
         with pytest.raises(ValueError, match="base"):
             entropy([1.0], base=base)
+
+
+@pytest.mark.parametrize("axis", [None, (0, 2), (-1, 1), (1,), (0, 1, 2), (), 1], ids=str)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_any_axes_match_scipy(backend, axis, order):
+    x = np.asarray(batch(12, 5, "float64")[0].reshape(3, 4, 5), order=order)
+    for ours, theirs in (softmax, scipy.special.softmax), (log_softmax, scipy.special.log_softmax):
+        assert_values_close(ours(x, axis, backend=backend), theirs(x, axis), 1e-13, 1e-14)
+    for keepdims in False, True:
+        got = logsumexp(x, axis, keepdims=keepdims, backend=backend)
+        assert_values_close(got, scipy.special.logsumexp(x, axis, keepdims=keepdims), 1e-13, 1e-14)
+    p = np.abs(x) / np.abs(x).sum(axis, keepdims=True)
+    assert_values_close(entropy(np.abs(x), axis), scipy.special.entr(p).sum(axis), 1e-13)
+
+
+@pytest.mark.parametrize("axis", [(0, 0), (0, 2), (0.5,)], ids=str)
+def test_bad_axes_are_refused(axis):
+    with pytest.raises((TypeError, ValueError), match="axis"):
+        logsumexp(np.zeros((2, 3)), axis)
+
+
+@pytest.mark.parametrize("size", [5, 1e308, 5e-324])
+def test_entropy_normalises_counts_of_any_size(size):
+    assert entropy([size, size]) == pytest.approx(np.log(2), rel=1e-15)
+
+
+def test_entropy_of_a_confident_row_is_relatively_exact_and_of_no_mass_is_undefined():
+    assert entropy([1, 1e-30]) == pytest.approx(1e-30 * (1 + np.log(1e30)), rel=1e-13, abs=0)
+    assert np.isnan(entropy([[0, 0], [np.inf, 1]])).all()

@@ -66,6 +66,12 @@ double run_in(const StagedProblem& problem, double divisor) {
 
 double run(const StagedProblem& problem, double divisor) {
   if (problem.rows == 0) return 0;
+  if (problem.statistics && !problem.out.data && problem.classes > 1) {
+    // Finishing reads no logits. With one width, every shard adds up the rows in the same order.
+    StagedProblem narrow = problem;
+    narrow.classes = 1, narrow.other_classes = problem.all_classes() - 1;
+    return run(narrow, divisor);
+  }
   return float_suffices(problem) ? run_in<float>(problem, divisor)
                                  : run_in<double>(problem, divisor);
 }

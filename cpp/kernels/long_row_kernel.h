@@ -47,7 +47,6 @@ class LongRowKernel {
   // Returns the row's loss.
   double run(Index row, Index) {
     rows_ = group_.template open<1>(row, 1);
-    if (problem_.statistics && !problem_.out.data) return group_.finish();
     if (group_.counts(0)) {
       if (!problem_.statistics) group_.label_logit[0] = -kInfinity<T>;
       for_blocks([&](Index begin, Index end, int) {
@@ -153,14 +152,15 @@ class LongRowKernel {
       const Sums<T, 1>& sums = blocks_[b].sums;
       const T to_row = plan_.exp(Vec<T>(sums.max[0] - row.max[0])).part[0][0];
       blocks_[b].part = {to_row, b == top_block};
-      const double lead = static_cast<double>(row.max[0]) - sums.max[0], total = sums.total[0];
+      const double below_top = static_cast<double>(row.max[0]) - sums.max[0], total = sums.total[0];
       rest.add(b == top_block ? sums.rest[0] : total * to_row);
       if (plan_.has_mass) {
         mass.add(sums.mass[0]);
-        gap.add(sums.mass[0] == 0 ? sums.gap[0] : sums.gap[0] + sums.mass[0] * lead);
+        gap.add(sums.mass[0] == 0 ? sums.gap[0] : sums.gap[0] + sums.mass[0] * below_top);
         low_mass.add(b == top_block ? sums.low_mass[0] : sums.mass[0]);
       }
-      if (problem_.entropy && to_row != 0) spread.add((sums.spread[0] + total * lead) * to_row);
+      if (problem_.entropy && to_row != 0)
+        spread.add((sums.spread[0] + total * below_top) * to_row);
     }
     row.rest[0] = static_cast<T>(rest.value());
     row.mass[0] = static_cast<T>(mass.value());

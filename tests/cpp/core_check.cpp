@@ -19,8 +19,8 @@ struct RowTruth {
 };
 
 // `q` is the row's target distribution, and `scale` multiplies its derivatives.
-RowTruth solve_row(const Problem& problem, const std::vector<double>& x,
-                   const std::vector<double>& q, double scale) {
+RowTruth evaluate_row(const Problem& problem, const std::vector<double>& x,
+                      const std::vector<double>& q, double scale) {
   const long n = problem.classes;
   const double cap = problem.softcap, temperature = problem.temperature,
                eps = problem.label_smoothing;
@@ -40,11 +40,19 @@ RowTruth solve_row(const Problem& problem, const std::vector<double>& x,
   }
   const double log_total = std::log1p(static_cast<double>(rest));
   truth.logsumexp = top / temperature + log_total;
+  if (const double gamma = problem.focal_gamma) {
+    const long label = std::max_element(q.begin(), q.end()) - q.begin();
+    const double gap = (top - z[label]) / temperature, e = std::exp(-gap);
+    const double odds = e / std::fmax(static_cast<double>(rest) - std::expm1(-gap), 1e-300);
+    const double focal = std::pow(1 + odds, -gamma);
+    loss = a[label] * focal * (gap + log_total);
+    mass = a[label] *= focal * (1 + (odds == 0 ? 0 : gamma * odds * (gap + log_total)));
+  }
   const double pull = static_cast<double>(mass) + 2 * problem.z_loss * truth.logsumexp;
   for (long c = 0; c < n; ++c) {
     const double log_p = (z[c] - top) / temperature - log_total, p = std::exp(log_p);
     const double slope = cap && std::isfinite(x[c]) ? std::pow(std::cosh(x[c] / cap), -2) : 1;
-    if (a[c] != 0) loss -= a[c] * log_p;
+    if (a[c] != 0 && !problem.focal_gamma) loss -= a[c] * log_p;
     if (p != 0) entropy -= p * log_p;
     truth.log_p.push_back(log_p);
     truth.gradient.push_back(scale * (p * pull - a[c]) * slope / temperature);
@@ -90,6 +98,7 @@ class Trial {
       choose_options(problem);
       if (soft) problem.probabilities = q;
       if (!soft) problem.labels = {labels.data(), Type::int64};
+      if (!soft && !problem.label_smoothing && chance()) problem.focal_gamma = pick(1, 4) / 2.0;
       if (chance()) problem.class_weight = weight.data();
       if (chance()) problem.row_weight = {row_weight.data(), Type::float64};
       if (chance() && !problem.softcap) problem.hessian = hessian;
@@ -114,7 +123,7 @@ class Trial {
         x[c] = logits.get(r, c), target[c] = soft ? q.get(r, c) : c == labels[r];
       }
       if (labels[r] < 0 || row_weight[r] == 0) continue;
-      truths[r] = solve_row(problem, x, target, row_weight[r] / 4);
+      truths[r] = evaluate_row(problem, x, target, row_weight[r] / 4);
       total += truths[r].loss *= row_weight[r];
     }
 

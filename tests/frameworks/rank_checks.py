@@ -2,7 +2,10 @@
 
 import datetime
 import itertools
+import re
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
-from fused_xent.torch import cross_entropy, linear_cross_entropy
+from fused_xent.torch import _formulas, cross_entropy, linear_cross_entropy
 
 store, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), ranks, rank)
@@ -25,6 +28,13 @@ OPTIONS = {
     "softcap": 9,
     "z_loss": 0.01,
 }
+
+
+def run_fragment(containing, names):
+    page = (Path(__file__).parents[2] / "docs/trainers.md").read_text()
+    [code] = [code for code in re.findall(r"(?s)```py\n(.*?)```", page) if containing in code]
+    exec(code, names)
+    return names
 
 
 def randn(*shape):
@@ -96,6 +106,23 @@ def check_refusals_reach_every_rank():
             cross_entropy(x @ w.T, y[:, None].double(), process_group=group)
 
 
+def check_the_documented_shards():
+    hidden, head, tokens = randn(6, 5), torch.nn.Linear(5, 1000).double(), torch.randint(1000, (6,))
+    loss = run_fragment("process_group=", globals() | locals())["loss"]
+    assert_close(loss, cross_entropy(hidden @ head.weight.T, tokens))
+
+
+def check_first_derivatives_run_on_the_kernel():
+    logits, y = randn(6, 13), torch.tensor([0, 12, -100, 4, 7, 3])
+    options = {"focal_gamma": 2, "z_loss": 0.1}
+    with mock.patch.object(_formulas, "loss_of_scan", side_effect=AssertionError):
+        got = cross_entropy(logits[:, own], y, process_group=group, **options)
+        ours = torch.autograd.grad(got, logits)[0]
+        linear_cross_entropy(logits, randn(13, 13)[own], y, process_group=group).backward()
+    want = cross_entropy(logits, y, **options)
+    assert_close((got, ours[:, own]), (want, torch.autograd.grad(want, logits)[0][:, own]))
+
+
 def check_the_global_mean_under_ddp():
     model, x, y = (
         torch.nn.Linear(5, 13).double(),
@@ -105,10 +132,8 @@ def check_the_global_mean_under_ddp():
     y[:3] = -100
     want = torch.autograd.grad(cross_entropy(model(x), y), model.weight)[0]
     x, y = x.chunk(ranks)[rank], y.chunk(ranks)[rank]
-    tokens = (y != -100).sum()
-    dist.all_reduce(tokens)
-    parallel = torch.nn.parallel.DistributedDataParallel(model)
-    cross_entropy(parallel(x), y, normalizer=tokens.double() / ranks).backward()
+    names = {"model": torch.nn.parallel.DistributedDataParallel(model), "inputs": x, "labels": y}
+    run_fragment("all_reduce", globals() | names)["loss"].backward()
     assert_close(model.weight.grad, want)
 
 
@@ -135,6 +160,8 @@ for case in itertools.product([{}, OPTIONS], ["mean", "none"], [False, True]):
 check_edges()
 check_bad_labels()
 check_refusals_reach_every_rank()
+check_the_documented_shards()
+check_first_derivatives_run_on_the_kernel()
 check_the_global_mean_under_ddp()
 check_dtensor()
 dist.barrier()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
-from fused_xent import LabelError, softmax
+from fused_xent import LabelError, cross_entropy, softmax
 from fused_xent.boosting import lightgbm_log_loss, lightgbm_objective, xgboost_objective
 
 xgboost = pytest.importorskip("xgboost")
@@ -156,3 +156,24 @@ def test_early_stopping_on_the_log_loss(name):
     iteration, score = stop(built_in, None)
     assert 1 < iteration < 190
     assert stop(lightgbm_objective(), lightgbm_log_loss) == (iteration, pytest.approx(score))
+
+
+@pytest.mark.parametrize("make", [xgboost_objective, lightgbm_objective])
+@pytest.mark.parametrize("shape", [(400,), (400, 3)], ids=["binary", "multiclass"])
+@pytest.mark.parametrize("gamma", [0.5, 2])
+def test_the_focal_hessian_is_positive_and_bounds_the_true_one(make, shape, gamma):
+    margins, step = 4 * np.random.default_rng(0).standard_normal(shape), np.zeros(shape)
+    labels, objective = np.arange(400) % (1 + len(shape)), make(focal_gamma=gamma)
+    first = (slice(None), 0)[: len(shape)]
+    step[first] = 1e-5
+
+    def losses(margins):
+        logits = margins if margins.ndim == 2 else np.stack([0 * margins, margins], 1)
+        return cross_entropy(logits, labels, focal_gamma=gamma, reduction="none")
+
+    grad, hessian = objective(labels, margins)
+    slope = (losses(margins + step) - losses(margins - step)) / 2e-5
+    np.testing.assert_allclose(grad[first], slope, rtol=1e-6, atol=1e-9)
+    up, down = (objective(labels, margins + d)[0][first] for d in (step, -step))
+    assert (hessian > 0).all()
+    assert (hessian[first] >= (up - down) / 2e-5 * (1 - 1e-6) - 1e-9).all()

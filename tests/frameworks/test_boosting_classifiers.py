@@ -360,3 +360,15 @@ for name in "boosting", "{}":
 
 def test_examples():
     run_page("docs/boosting.md")
+
+
+@each_classifier
+@each_problem
+def test_a_focal_classifier_learns_and_is_less_confident(ours, classes):
+    y = labels(X, classes)
+    plain, focal = (
+        clone(make(ours, focal_gamma=gamma, n_estimators=40)).fit(X, y) for gamma in (0, 2)
+    )
+    y_new = labels(X_NEW, classes)
+    assert focal.score(X_NEW, y_new) > plain.score(X_NEW, y_new) - 0.03
+    assert focal.predict_proba(X).max(1).mean() < plain.predict_proba(X).max(1).mean() - 0.05

@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from fused_xent.torch import CrossEntropyLoss, LinearCrossEntropyLoss
 from torch_models import FORMS, FUNCTIONS, assert_same_results, compile_whole, eager, problem
 
 # This is more values than torch.compile would compile again for.
@@ -149,3 +150,19 @@ def test_a_label_out_of_range_raises_when_compiled(form, path):
             compiled(x, y, rows)
         y[2] = 0
         assert compiled(x, y, rows).isfinite().all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("linear", [False, True])
+def test_the_modules_follow_a_changing_focal_gamma(linear, compiled):
+    module = LinearCrossEntropyLoss(5, 7) if linear else CrossEntropyLoss()
+    x, y = torch.randn(6, 5, requires_grad=True), torch.randint(5, (6,))
+    torch.compiler.reset()
+    run = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
+    for step in range(STEPS):
+        module.focal_gamma = step / 4
+        plain = torch.nn.functional.cross_entropy(
+            module.linear(x) if linear else x, y, reduction="none"
+        )
+        losses = run(x, y), ((-torch.expm1(-plain)) ** (step / 4) * plain).mean()
+        torch.testing.assert_close(*((t, *torch.autograd.grad(t, x)) for t in losses))

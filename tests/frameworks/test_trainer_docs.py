@@ -4,6 +4,6 @@ from test_docs import run_page
 
 
 def test_examples():
-    for framework in "transformers", "jax", "xgboost", "lightgbm":
+    for framework in "transformers", "jax":
         pytest.importorskip(framework)
     run_page("docs/trainers.md")

@@ -160,3 +160,8 @@ def test_heads_that_do_more_are_refused_by_name():
     for use in patch, step:
         with pytest.raises(ValueError, match=r"LlamaForCausalLM.*Adapter"):
             use(model)
+
+
+def test_unsigned_labels_are_shifted_like_signed_ones():
+    logits, labels = torch.randn(2, 5, 9), torch.randint(9, (2, 5))
+    assert causal_lm_loss(logits, labels.to(torch.uint16)) == causal_lm_loss(logits, labels)

@@ -56,7 +56,7 @@ def fused_softmax_xent(
         z_loss: Adds z_loss * logsumexp**2 to each row's loss.
         focal_gamma: Multiplies a row's cross-entropy by (1 - p[label])**focal_gamma.
         grad_scale: Multiplies the gradient alone, before it is rounded.
-        extras: Data of "logsumexp", "entropy", "prediction" and "hessian".
+        extras: Any of "logsumexp", "entropy", "prediction" and "hessian".
         out: Where the gradient goes. `out=logits` works in place.
         backend: "cpp", "numba", "numpy" or "cuda". None takes the fastest present.
     """

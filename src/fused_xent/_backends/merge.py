@@ -14,9 +14,8 @@ def merge(shards: Array, loss: CrossEntropy) -> Array:
     has_top = np.arange(len(shards))[:, None] == shards["max"].argmax(0)
     rows["max"] = shards["max"].max(0)
     below_top, mass, rest = rows["max"] - shards["max"], shards["mass"], shards["rest"]
-    rows["rest"] = np.where(has_top, rest, (1 + rest) * np.exp(-below_top / loss.temperature)).sum(
-        0
-    )
+    totals = (1 + rest) * np.exp(-below_top / loss.temperature)
+    rows["rest"] = np.where(has_top, rest, totals).sum(0)
     rows["mass"] = mass.sum(0)
     rows["gap"] = (shards["gap"] + np.where(mass == 0, 0, mass * below_top)).sum(0)
     rows["low_mass"] = np.where(has_top, shards["low_mass"], mass).sum(0)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from fused_xent._api.chunks import LinearLoss, choose_chunk_size, split_rows
 from fused_xent._backends.protocol import Array
@@ -19,25 +19,16 @@ from fused_xent._spec.cross_entropy import CrossEntropy
 _LOGITS_PER_THREAD: Final = 1 << 16
 
 _blas_lock: Final = threading.Lock()
-_blas_limit: Final = contextlib.ExitStack()
-_fits_on_threads = 0
 
 
 @contextlib.contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so of overlapping fits the last one to end lifts it."""
-    global _fits_on_threads
-    with _blas_lock:
-        if not _fits_on_threads:
-            _blas_limit.enter_context(threadpool_limits(1, "blas"))
-        _fits_on_threads += 1
-    try:
+def _one_blas_thread(libraries: ThreadpoolController) -> Iterator[None]:
+    """The limit is the whole process's. A second fit would note it as the one to put back."""
+    with contextlib.ExitStack() as stack:
+        if _blas_lock.acquire(blocking=False):
+            stack.callback(_blas_lock.release)
+            stack.enter_context(libraries.limit(limits=1, user_api="blas"))
         yield
-    finally:
-        with _blas_lock:
-            _fits_on_threads -= 1
-            if not _fits_on_threads:
-                _blas_limit.close()
 
 
 class Objective(NamedTuple):
@@ -85,8 +76,9 @@ class Objective(NamedTuple):
         if threads == 1:
             yield lambda parameters: self._evaluate(parameters, parts, map)
             return
-        with _one_blas_thread(), ThreadPoolExecutor(threads) as pool:
-            yield lambda parameters: self._evaluate(parameters, parts, pool.map)
+        limited = _one_blas_thread(ThreadpoolController())(self._evaluate)
+        with ThreadPoolExecutor(threads) as pool:
+            yield lambda parameters: limited(parameters, parts, pool.map)
 
     def _evaluate(
         self, parameters: Array, parts: list[LinearLoss], run: Callable[..., Iterable[Data]]

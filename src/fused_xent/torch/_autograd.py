@@ -5,6 +5,7 @@ upstream gradient folded in. That reads the logits twice, but holds no gradient 
 scales it before it is rounded.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Final
@@ -34,9 +35,8 @@ def evaluate(
     if route is _route.OPERATOR:
         loss, entropy = torch.ops.fused_xent.loss(logits, *targets, with_entropy, *call.pack())
         return loss, entropy if with_entropy else None
-    return _formulas.loss(logits, targets, call), _formulas.entropy(
-        logits, call
-    ) if with_entropy else None
+    entropy = _formulas.entropy(logits, call) if with_entropy else None
+    return _formulas.loss(logits, targets, call), entropy
 
 
 def gradients_of(
@@ -85,9 +85,8 @@ def _backward(
 ) -> Any:
     targets = Targets(target, weight, sample_weight)
     if route is _route.FORMULAS:
-        return gradients_of(lambda x: _formulas.loss(x, targets, call), [logits], [True], upstream)[
-            0
-        ]
+        loss = functools.partial(_formulas.loss, targets=targets, call=call)
+        return gradients_of(loss, [logits], [True], upstream)[0]
     if route is _route.OPERATOR:
         return torch.ops.fused_xent.gradient(upstream, logits, *targets, *call.pack())
     return _gradient(upstream, logits, targets, call, statistics)
@@ -99,7 +98,8 @@ class _Loss(torch.autograd.Function):
         ctx: Any, logits: Tensor, targets: Targets, call: Call, with_entropy: bool
     ) -> object:
         statistics = None if call.group is None else _kernel.measure_shards(logits, targets, call)
-        is_early = logits.nbytes <= _EARLY_BYTES and logits.is_cpu and not call.reduction.per_row
+        is_small = logits.nbytes <= _EARLY_BYTES and logits.is_cpu and statistics is None
+        is_early = is_small and not call.reduction.per_row
         grad = torch.empty_like(logits) if is_early else None
         results = _kernel.evaluate(logits, targets, call, statistics, grad, None, with_entropy)
         ctx.call, ctx.is_early = call, is_early

@@ -10,7 +10,7 @@ from fused_xent.torch import _autograd, _linear_autograd
 from fused_xent.torch._call import Number, check_floats, read_call, read_targets
 from fused_xent.torch._chunks import Layer, Plan
 from fused_xent.torch._route import call_outside_graph
-from fused_xent.torch._shards import raise_on_all_ranks, with_shard
+from fused_xent.torch._shards import tell_other_ranks, with_shard
 
 
 def _product_type(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
@@ -80,7 +80,7 @@ def linear_cross_entropy(
         )
         plan = Plan(_product_type(*layer), check_chunk_size(chunk_size))
     except Exception as error:
-        raise_on_all_ranks(error, process_group, input)
+        tell_other_ranks(error, process_group, input)
         raise
     if process_group is not None:
         call = with_shard(process_group, input, layer.axes, targets, call)

@@ -183,7 +183,8 @@ def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     layer, _, call, plan, _, _ = _unpack(*arguments)
     x, axes = layer.input, layer.axes()
     loss = x.new_empty(axes.batch_shape if call.reduction.per_row else (), dtype=loss_type(x))
-    logits = x.new_empty(math.prod(axes.batch_shape), axes.classes, dtype=plan.dtype)
+    rows, dtype = math.prod(axes.batch_shape), chunk_type(plan.dtype, x.device)
+    logits = x.new_empty(rows, axes.classes, dtype=dtype)
     gradients = (
         x.new_empty(x.shape),
         loss.new_empty(layer.weight.shape),

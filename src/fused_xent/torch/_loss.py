@@ -19,7 +19,7 @@ from fused_xent.torch._call import (
 )
 from fused_xent.torch._private import is_jit_tracing
 from fused_xent.torch._route import call_outside_graph
-from fused_xent.torch._shards import raise_on_all_ranks, with_shard
+from fused_xent.torch._shards import tell_other_ranks, with_shard
 
 
 def cross_entropy(
@@ -69,7 +69,7 @@ def cross_entropy(
             focal_gamma,
         )
     except Exception as error:
-        raise_on_all_ranks(error, process_group, input)
+        tell_other_ranks(error, process_group, input)
         raise
     if process_group is not None:
         find_axes = functools.partial(Axes, "input", tuple(input.shape), axis)

@@ -43,7 +43,7 @@ def _agree(report: _Report, group: dist.ProcessGroup, input: Tensor) -> list[_Re
     return reports
 
 
-def raise_on_all_ranks(error: Exception, group: dist.ProcessGroup | None, input: object) -> None:
+def tell_other_ranks(error: Exception, group: dist.ProcessGroup | None, input: object) -> None:
     """Call this before raising, so that the other ranks raise too and none is left waiting."""
     if group is not None:
         _exchange(_Report(True, isinstance(error, LabelError)), group, input)
@@ -63,7 +63,7 @@ def with_shard(
         try:
             yield
         except Exception as error:
-            raise_on_all_ranks(error, group, input)
+            tell_other_ranks(error, group, input)
             raise
 
     with checking():
