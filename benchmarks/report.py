@@ -109,6 +109,9 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
         "layouts": {"ratio": (["as given"], "row-major")},
         "threads": {"ratio": (["all threads"], "one thread")},
         "torch": {"over torch": (["torch"], OURS), "over torch.compile": (["torch.compile"], OURS)},
+        "small": {"out= / plain": (["out="], "plain"), "focal / plain": (["focal_gamma"], "plain")},
+        "shards": {"ratio": (["one rank"], "whole")},
+        "calls": speed_up,
         "jax": speed_up,
         "trainers": {"speed-up": (["peer"], OURS)},
         "linear": {"over the products": ([OURS], "three products")},
@@ -198,8 +201,13 @@ def main() -> None:
     if "shapes" in collect(*runs):
         runs.append(run_pytest(["test_peers.py", "-k", "huge"], THP_MEM_ALLOC_ENABLE="1"))
         plot(collect(*runs)["shapes"])
-    page = PAGE.read_text()
-    for name, text in (sections(collect(*runs)) | {"setting": setting(runs[0])}).items():
+    page, found = PAGE.read_text(), sections(collect(*runs))
+    hardware = setting(runs[0]).splitlines()[0]
+    if not sys.argv[1:]:
+        found["setting"] = setting(runs[0])
+    elif f"<!-- setting -->\n{hardware}" not in page:
+        found = {name: f"{table}\n\nMeasured on {hardware}" for name, table in found.items()}
+    for name, text in found.items():
         page = re.sub(f"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\g<2>", page)
     PAGE.write_text(page)
 

@@ -9,7 +9,7 @@ import pytest
 import fused_xent
 
 torch = pytest.importorskip("torch")
-F = torch.nn.functional
+F, checkpoint = torch.nn.functional, pytest.importorskip("torch.utils.checkpoint").checkpoint
 MODEL = "distilbert/distilgpt2"
 
 
@@ -83,6 +83,24 @@ def test_linear(measure, tokens, dtype, ignored, name):
         lambda: torch.autograd.grad(function(x, w, y), (x, w)),
         check,
         rounds=1 if tokens > 2048 else 3,
+        large=True,
+    )
+
+
+@pytest.mark.parametrize("name", ["fused-xent", "torch"])
+@pytest.mark.parametrize("wrapping", ["plain", "checkpoint"])
+def test_many_small_calls(measure, wrapping, name):
+    x, w = torch.randn(30, 16, 256), (0.1 * torch.randn(16000, 256)).requires_grad_()
+    y, function = torch.randint(16000, (30, 16)), loss_function(name)
+    if wrapping == "checkpoint":
+        function = functools.partial(checkpoint, function, use_reentrant=False)
+    want = torch.autograd.grad(30 * loss_function("torch")(x.flatten(0, 1), w, y.flatten()), w)
+    measure(
+        "calls",
+        wrapping,
+        name,
+        lambda: torch.autograd.grad(sum(function(x[i], w, y[i]) for i in range(30)), w),
+        lambda grads: torch.testing.assert_close(grads, want),
         large=True,
     )
 

@@ -13,6 +13,7 @@ OPTIONS = {
     "label_smoothing": {"label_smoothing": 0.1},
     "weight": {"weight": np.linspace(0.5, 2, 50257)},
     "z_loss": {"z_loss": 1e-4},
+    "focal_gamma": {"focal_gamma": 2.0},
     "temperature": {"temperature": 0.7},
     "softcap": {"softcap": 30.0},
     "half of the rows ignored": {},
@@ -36,6 +37,14 @@ def test_against_a_copy(measure, shape, spread, name):
         else lambda copy: np.testing.assert_array_equal(copy, logits)
     )
     measure("copy", f"{label(shape)}, deviation {spread}", name, call, check, large=True)
+
+
+@pytest.mark.parametrize("name", ["plain", "out=", "focal_gamma"])
+@pytest.mark.parametrize("shape", [(32, 10), (256, 1000)], ids=str)
+def test_small(measure, shape, name):
+    problem, options = workload(shape), OPTIONS.get(name, {})
+    call = ours(*problem, **options, out=np.empty_like(problem[0]) if name == "out=" else None)
+    measure("small", label(shape), name, call, checker(*problem, **options))
 
 
 @pytest.mark.parametrize("name", OPTIONS)
