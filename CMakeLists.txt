@@ -3,7 +3,6 @@ file(STRINGS src/fused_xent/_version.py version_line REGEX "^__version__")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(fused_xent VERSION ${version} LANGUAGES CXX)
 
-set(FUSED_XENT_CUDA OFF CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO with nvcc and a GPU")
 set(FUSED_XENT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 option(FUSED_XENT_TESTS "Build the check of the core that needs no Python" OFF)
 option(FUSED_XENT_WERROR "Treat compiler warnings as errors" OFF)
@@ -24,8 +23,7 @@ endif()
 function(fused_xent_configure target)
   target_compile_features(${target} PUBLIC cxx_std_17)
   target_include_directories(${target} PRIVATE cpp cpp/include)
-  target_compile_options(${target} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${FUSED_XENT_WERROR}>:-Werror>>")
+  target_compile_options(${target} PRIVATE -Wall -Wextra $<$<BOOL:${FUSED_XENT_WERROR}>:-Werror>)
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
@@ -71,23 +69,18 @@ if(FUSED_XENT_TESTS)
   add_test(NAME core_check COMMAND core_check)
 endif()
 
-# The standard library's templates ignore hidden visibility, so the linker is told what to export.
-function(fused_xent_install_module target)
-  set(script ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
-  file(WRITE ${script} "{ global: PyInit_${target}; local: *; };")
-  target_link_options(${target} PRIVATE
-    $<IF:$<PLATFORM_ID:Darwin>,LINKER:-exported_symbol$<COMMA>_PyInit_${target},LINKER:--version-script=${script}>)
-  install(TARGETS ${target} DESTINATION fused_xent)
-endfunction()
-
 if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_xent_core NO_EXTRAS cpp/bindings/module.cpp)
   fused_xent_configure(_xent_core)
   target_link_libraries(_xent_core PRIVATE fused_xent::core)
-  fused_xent_install_module(_xent_core)
-  include(cpp/cuda/cuda.cmake)
+  # The standard library's templates ignore hidden visibility, so the linker is told what to export.
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+  file(WRITE ${script} "{ global: PyInit__xent_core; local: *; };")
+  target_link_options(_xent_core PRIVATE
+    $<IF:$<PLATFORM_ID:Darwin>,LINKER:-exported_symbol$<COMMA>_PyInit__xent_core,LINKER:--version-script=${script}>)
+  install(TARGETS _xent_core DESTINATION fused_xent)
 else()
   include(GNUInstallDirs)
   set_target_properties(fused_xent_core PROPERTIES EXPORT_NAME core)

@@ -21,6 +21,39 @@ def test_torch(measure, shape, name):
     measure("torch", label(shape), name, call, checker(*problem), large=shape[1] > 1000)
 
 
+@pytest.mark.parametrize("name", ["fused-xent", "torch"])
+@pytest.mark.parametrize("case", ["func.grad", "vmap of grad", "soft targets", "row weights"])
+@pytest.mark.parametrize("shape", [(256, 1000), (256, 50257)], ids=str)
+def test_beyond_the_logits(measure, shape, case, name):
+    """Under transforms, and with targets or weights that require grad."""
+    torch, ours = (pytest.importorskip(module) for module in ("torch", "fused_xent.torch"))
+    problem = workload(shape, soft=case == "soft targets")
+    x, y, s = *map(torch.from_numpy, problem), torch.ones(shape[0], requires_grad=True)
+    function = (ours if name == "fused-xent" else torch.nn.functional).cross_entropy
+
+    def transformed():
+        differentiated = torch.func.grad_and_value(function)
+        if case == "func.grad":
+            return differentiated(x, y)[::-1]
+        grads, losses = torch.func.vmap(differentiated)(x, y)
+        return losses.mean(), grads.div_(len(x))
+
+    def learning():
+        inputs = x.requires_grad_(), y.requires_grad_() if case == "soft targets" else s
+        if case == "soft targets":
+            loss = function(x, y)
+        elif name == "torch":
+            loss = (s * function(x, y, reduction="none")).sum() / s.sum()
+        else:
+            loss = function(x, y, sample_weight=s)
+        return loss.detach(), torch.autograd.grad(loss, inputs)[0]
+
+    call = transformed if "grad" in case else learning
+    measure(
+        "beyond", f"{label(shape)}, {case}", name, call, checker(*problem), large=shape[1] > 1000
+    )
+
+
 @pytest.mark.parametrize("name", ["whole", "one rank"])
 @pytest.mark.parametrize("shape", [(8192, 1000), (1024, 50257)], ids=str)
 def test_shards(measure, shape, name):

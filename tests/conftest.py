@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail the run if anything is skipped")
+    parser.addoption("--interpret-all", action="store_true", help="also the slow Triton tests")
 
 
 def pytest_sessionfinish(session):

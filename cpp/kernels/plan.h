@@ -1,7 +1,6 @@
 // A problem's options as the constants that the kernels use, in the arithmetic type T.
 #pragma once
 
-#include "core/precision.h"
 #include "core/stages.h"
 #include "kernels/math.h"
 #include "kernels/storage.h"
@@ -77,11 +76,20 @@ struct Plan {
   const bool has_loss, keeps_exps, zero_derivatives;
 };
 
+inline bool is_extreme(double x) {
+  const double size = __builtin_fabs(x);
+  return (size > 0x1p30) | ((size < 0x1p-30) & (size != 0));
+}
+
 // Whether float arithmetic has the range for these options. It never depends on a row's values.
 inline bool float_suffices(const StagedProblem& problem) {
   // The focal factor's error is gamma times that of 1 - p.
-  int found =
-      has_extreme_options(problem) || is_extreme(problem.focal_gamma) || problem.focal_gamma > 5;
+  int found = problem.focal_gamma > 5;
+  for (const double option :
+       {problem.temperature, problem.softcap, problem.z_loss, problem.focal_gamma,
+        problem.label_smoothing, problem.grad_scale, problem.normalizer}) {
+    found |= is_extreme(option);
+  }
   if (problem.class_weight) {
     for (Index c = 0; c < problem.all_classes(); ++c) found |= is_extreme(problem.class_weight[c]);
   }

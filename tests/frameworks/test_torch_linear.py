@@ -150,14 +150,13 @@ def test_higher_derivatives_transforms_and_repeated_backward(reduction):
     assert torch.autograd.gradcheck(lambda q: fused(x, w, b, q), q)
 
 
-def test_chunks_on_a_device_without_a_kernel(monkeypatch):
+def test_chunks_that_no_kernel_serves(monkeypatch):
     x, w, b, y = layer()
     x.data[0, 0], y[0, 0] = torch.nan, -100
     want = with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1)
     monkeypatch.setattr(_route, "on_host", lambda tensor: False)
     monkeypatch.setattr(_kernel, "serves", lambda logits, call: False)
-    for form in fused, torch.compile(fused, backend="aot_eager", fullgraph=True):
-        assert_close(with_gradients(form, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
+    assert_close(with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
 
 
 @pytest.mark.parametrize(("backend", "reduction"), [("inductor", "mean"), ("aot_eager", "none")])

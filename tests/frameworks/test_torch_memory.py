@@ -189,3 +189,12 @@ def test_tensors_given_as_data_can_be_freed():
     logits, labels, out = torch.zeros(6, 7), torch.arange(6), torch.empty(6, 7)
     fused_xent.fused_softmax_xent(logits, labels, out=out)
     free([logits, labels, out])
+
+
+@pytest.mark.parametrize("rows", [16, 60, 500])
+def test_a_step_of_the_linear_form_peaks_no_higher_than_torchs(rows):
+    def peak(form):
+        model, x, y = problem(form, torch.float32, rows, FEATURES, CLASSES)
+        return peak_bytes(lambda: eager(model, x, y))
+
+    assert peak("linear_cross_entropy") <= peak("torch") + rows * (ROW_BYTES + 8 * FEATURES)

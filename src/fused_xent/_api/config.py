@@ -9,7 +9,7 @@ def show_config() -> None:
     """Print the version, the backends, the instruction set and the number of threads."""
     present = _backends.present()
     print(f"fused-xent {__version__}")
-    print(f"backends: {', '.join(present + ['cuda'] * _backends.has_cuda())}")
+    print(f"backends: {', '.join(present + ['triton'] * _backends.has_triton())}")
     print(f"default backend: {present[0]}")
     print(f"instruction set: {_backends.instruction_set()}")
     print(f"threads: {get_num_threads()}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fused_xent._api import gpu
 from fused_xent._api.batch import Batch, without_logits
 from fused_xent._api.chunks import LinearLoss, choose_chunk_size, split_rows
 from fused_xent._backends.protocol import FLOAT32, FLOAT64
@@ -72,6 +73,10 @@ def fused_linear_xent(
     other options are those of `fused_softmax_xent`.
     """
     loss = CrossEntropy(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
+    if gpu.serves(x, backend):
+        arrays = gpu.calls(backend).Arrays(x, targets, weight, sample_weight, "x")
+        options = reduction, normalizer, grad_scale, check_chunk_size(chunk_size)
+        return LinearResult(*arrays.linear(linear_weight, linear_bias, loss, *options))
     divisor = Reduction(reduction, normalizer).divisor
     inputs, matrix = as_logits("x", x), as_logits("linear_weight", linear_weight)
     bias = None if linear_bias is None else as_logits("linear_bias", linear_bias)

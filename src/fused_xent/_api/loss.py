@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fused_xent._api import cuda
+from fused_xent._api import gpu
 from fused_xent._api.batch import Batch, Result
 from fused_xent._backends import evaluate_dense
 from fused_xent._inputs.arrays import as_logits
 from fused_xent._inputs.outputs import check_out, empty_like
-from fused_xent._inputs.tensors import Data, mark_written, on_gpu, to_library_of
+from fused_xent._inputs.tensors import Data, mark_written, to_library_of
 from fused_xent._runtime import threads
 from fused_xent._spec.checks import FINITE, cached, check_number
 from fused_xent._spec.cross_entropy import CrossEntropy
@@ -58,17 +58,19 @@ def fused_softmax_xent(
         grad_scale: Multiplies the gradient alone, before it is rounded.
         extras: Any of "logsumexp", "entropy", "prediction" and "hessian".
         out: Where the gradient goes. `out=logits` works in place.
-        backend: "cpp", "numba", "numpy" or "cuda". None takes the fastest present.
+        backend: "cpp", "numba", "numpy" or "triton". None takes the fastest present.
     """
     loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     names = () if type(extras) is tuple and not extras else loss.check_extras(extras)
-    if type(logits) is not np.ndarray and on_gpu(logits):
-        call = cuda.Call(logits, targets, weight, sample_weight, loss, axis, backend)
-        return call.evaluate(reduction, normalizer, call.check_out(out), grad_scale, names)
+    is_plain = type(logits) is np.ndarray and backend in _CPP
+    if not is_plain and gpu.serves(logits, backend):
+        arrays = gpu.calls(backend).Arrays(logits, targets, weight, sample_weight)
+        found: Result = arrays.fused(loss, axis, reduction, normalizer, grad_scale, names, out)
+        return found
     reducing = _make_reduction(reduction, normalizer)
     if type(grad_scale) is not float or grad_scale != 1:
         grad_scale = check_number("grad_scale", grad_scale, FINITE)
-    if type(logits) is np.ndarray and not names and backend in _CPP:
+    if is_plain and not names:
         grad = empty_like(logits) if out is None else out
         value = evaluate_dense(
             logits,
@@ -99,13 +101,13 @@ def fused_softmax_xent(
         if given is not None and given.dtype.isnative and given.flags.aligned
         else empty_like(x)
     )
-    found = list(map(batch.add_extra, names))
+    extra_arrays = list(map(batch.add_extra, names))
     value = to_library_of(logits, batch.evaluate(reducing, grad, grad_scale))
     if given is not None and given is not grad:
         given[...] = grad
     mark_written(out)
     result = Result((value, to_library_of(logits, grad) if out is None else out))
-    for name, array in zip(names, found, strict=True):
+    for name, array in zip(names, extra_arrays, strict=True):
         setattr(result, name, to_library_of(logits, array[()]))
     return result
 
@@ -129,9 +131,9 @@ def cross_entropy(
 ) -> Data:
     """Return the loss of `fused_softmax_xent` alone. Allocates nothing of the logits' size."""
     loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
-    if type(logits) is not np.ndarray and on_gpu(logits):
-        call = cuda.Call(logits, targets, weight, sample_weight, loss, axis, backend)
-        return call.evaluate(reduction, normalizer).loss
+    if gpu.serves(logits, backend):
+        arrays = gpu.calls(backend).Arrays(logits, targets, weight, sample_weight)
+        return arrays.loss(loss, axis, reduction, normalizer)
     reducing, value = _make_reduction(reduction, normalizer), None
     if type(logits) is np.ndarray and backend in _CPP:
         value = evaluate_dense(

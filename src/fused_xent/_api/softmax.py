@@ -2,23 +2,20 @@
 
 import math
 import sys
-from typing import TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
+from fused_xent._api import gpu
 from fused_xent._backends import get_backend
 from fused_xent._backends.protocol import FLOAT64, LOSS_TYPES, Array, Problem, SoftmaxForm
 from fused_xent._inputs.arrays import as_logits
-from fused_xent._inputs.axes import layout_of
+from fused_xent._inputs.axes import Axis, class_axes, layout_of
 from fused_xent._inputs.outputs import empty_like
-from fused_xent._inputs.tensors import Data, to_library_of
+from fused_xent._inputs.tensors import Data, on_gpu, to_library_of
 from fused_xent._runtime import threads
 from fused_xent._runtime.float_mode import default_float_mode
-from fused_xent._spec.checks import Range, check_integer, check_number
+from fused_xent._spec.checks import Range, check_number
 from fused_xent._spec.cross_entropy import CrossEntropy
-
-Axis: TypeAlias = int | tuple[int, ...] | None
 
 _NO_OPTIONS = CrossEntropy()
 _BASES = Range(sys.float_info.min, sys.float_info.max, "finite and > 0")
@@ -31,8 +28,7 @@ class _Rows:
         self.values = x = as_logits(name, given)
         self._shape, self._order = x.shape, None
         if axis is None or isinstance(axis, tuple):
-            numbers = range(x.ndim) if axis is None else [check_integer("axis", i) for i in axis]
-            self._axes = normalize_axis_tuple(numbers, x.ndim, "axis")
+            self._axes = class_axes(axis, x.ndim)
             batch = [i for i in range(x.ndim) if i not in self._axes]
             self._order = batch + sorted(self._axes, key=lambda i: -abs(x.strides[i]))
             classes = math.prod(x.shape[i] for i in self._axes)
@@ -63,6 +59,8 @@ def log_softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data
 
 
 def _normalise(x: Data, axis: Axis, form: SoftmaxForm, backend: str | None) -> Data:
+    if gpu.serves(x, backend):
+        return gpu.calls(backend).normalise(x, axis, form)
     rows = _Rows("x", x, axis)
     out = empty_like(rows.values)
     problem = Problem(rows.matrix, _NO_OPTIONS, threads.count, softmax_form=form)
@@ -75,6 +73,8 @@ def logsumexp(
     x: Data, axis: Axis = -1, *, keepdims: bool = False, backend: str | None = None
 ) -> Data:
     """Return log(sum(exp(x))) over `axis`: float64 for float64, else float32."""
+    if gpu.serves(x, backend):
+        return gpu.calls(backend).logsumexp(x, axis, keepdims)
     rows = _Rows("x", x, axis)
     problem = Problem(rows.matrix, _NO_OPTIONS, threads.count, softmax_form="softmax")
     problem.logsumexp = column = np.empty(rows.layout.rows, LOSS_TYPES[rows.values.dtype])
@@ -97,6 +97,8 @@ def entropy(p: Data, axis: Axis = -1, base: float | None = None) -> Data:
     unit = 1.0 if base is None else math.log(check_number("base", base, _BASES))
     if unit == 0:
         raise ValueError("base must not be 1, got 1")
+    if on_gpu(p):
+        return gpu.calls(None).entropy(p, axis, unit)
     rows = _Rows("p", p, axis)
     ratios = np.array(rows.matrix, FLOAT64, order="C").reshape(-1, rows.layout.classes)
     negative = ratios < 0

@@ -6,7 +6,6 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable
-from types import ModuleType
 from typing import Final, cast
 
 import numpy as np
@@ -18,11 +17,6 @@ _MODULES: Final = {
     "numba": "fused_xent._backends.numba",
     "numpy": "fused_xent._backends.reference",
 }
-_CUDA_MODULE: Final = "fused_xent._xent_cuda"
-NO_CUDA: Final = (
-    "fused-xent was built without its CUDA backend. To build it, run in a clone: "
-    "pip install . -Ccmake.define.FUSED_XENT_CUDA=ON"
-)
 
 _loaded: dict[str | None, Backend] = {}
 _why_no_cpp = ""
@@ -62,18 +56,9 @@ def present() -> list[str]:
     return [name for name in _MODULES if not absent.get(name)]
 
 
-@functools.cache
-def has_cuda() -> bool:
-    return importlib.util.find_spec(_CUDA_MODULE) is not None
-
-
-def get_cuda(name: str | None) -> ModuleType:
-    """The module for logits on a GPU, whichever backend was asked for."""
-    if name not in (None, "cuda"):
-        raise ValueError(f"backend must be None or 'cuda' for logits on a GPU, got {name!r}")
-    if not has_cuda():
-        raise ValueError(f"logits are on a GPU, but {NO_CUDA}")
-    return importlib.import_module(_CUDA_MODULE)
+def has_triton() -> bool:
+    """Whether it is installed. Importing it takes time, so that waits for a GPU tensor."""
+    return all(importlib.util.find_spec(name) for name in ("torch", "triton"))
 
 
 def instruction_set() -> str:

@@ -2,11 +2,21 @@
 
 import functools
 import math
+from typing import TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from fused_xent._backends.protocol import Array
 from fused_xent._spec.checks import check_integer
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+
+def class_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """For a call that takes several, or None for all."""
+    given = range(ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    return normalize_axis_tuple([check_integer("axis", i) for i in given], ndim, "axis")
 
 
 class Axes:

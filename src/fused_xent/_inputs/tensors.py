@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from fused_xent._backends.protocol import BFLOAT16, Array, DType
 
 # An array, a tensor, a data frame or nested lists, as a caller holds it or gets it back.
 Data: TypeAlias = Any
+
+# DLPack's device types for the CPU, and for its memory when CUDA or ROCm has pinned it.
+_HOST_MEMORY: Final = (1, 3, 11)
 
 
 class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
@@ -28,11 +31,15 @@ def is_jax(value: object) -> bool:
 
 
 def on_gpu(value: Data) -> bool:
-    """Whether this is a CUDA tensor of torch, or a CuPy array."""
-    cupy = sys.modules.get("cupy")
-    return (
-        value.is_cuda if is_torch(value) else cupy is not None and isinstance(value, cupy.ndarray)
-    )
+    """Whether this is an array of any library that is not in the host's memory."""
+    if isinstance(value, np.ndarray):
+        return False
+    if is_torch(value):
+        return not value.is_cpu
+    if is_jax(value):  # One that is spread over several devices has no DLPack device.
+        is_data = not isinstance(value, sys.modules["jax"].core.Tracer)
+        return is_data and any(device.platform != "cpu" for device in value.devices())
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _HOST_MEMORY
 
 
 def refuse_autograd(name: str, value: Data) -> None:
@@ -64,8 +71,8 @@ def view_of_torch(tensor: Data) -> Array:
 
 
 def to_numpy(name: str, value: Data) -> Array:
-    if not value.is_cpu if is_torch(value) else on_gpu(value):
-        raise TypeError(f"{name} must be on the CPU for this call, got an array on {value.device}")
+    if on_gpu(value):
+        raise TypeError(f"{name} must be on the CPU here, got an array on {value.device}")
     refuse_autograd(name, value)
     if is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer):
         raise TypeError(f"{name} must be data, got a JAX tracer: use fused_xent.jax")

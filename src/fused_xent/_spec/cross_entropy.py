@@ -40,6 +40,11 @@ class CrossEntropy:
         if self.focal_gamma and self.label_smoothing:
             raise ValueError(f"focal_gamma needs label_smoothing=0, got {self.label_smoothing}")
 
+    def suits_float32(self) -> bool:
+        """Whether float32 has the range for the options' products, and the digits for gamma."""
+        sizes = [getattr(self, name) for name in RANGES]
+        return self.focal_gamma <= 5 and all(not x or 2**-30 <= x <= 2**30 for x in sizes)
+
     def check_probability_targets(self) -> None:
         if self.focal_gamma:
             raise ValueError("focal_gamma needs targets that are labels, got probabilities")

@@ -1,25 +1,24 @@
 """The kernel under autograd, for direct calls and as two operators.
 
-The forward pass computes the loss alone, and the backward pass runs the fused kernel with the
+The forward pass computes the loss alone, and the backward pass writes the gradient with the
 upstream gradient folded in. That reads the logits twice, but holds no gradient in between, and
 scales it before it is rounded.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 
 from fused_xent._inputs.axes import Axes
-from fused_xent.torch import _formulas, _kernel, _private, _route
+from fused_xent.torch import _formulas, _kernel, _private, _route, _rows
 from fused_xent.torch._call import PACKED_CALL, Call, Targets, library, loss_type
 
 # Up to this size, a second call of the kernel would make us slower than torch. So the gradient of
 # a reduced loss is found on the way forward, and scaled on the way back.
-_EARLY_BYTES: Final = 1 << 18
+_EARLY_BYTES: Final = 1 << 16
 
 
 def evaluate(
@@ -31,46 +30,12 @@ def evaluate(
         if logits.requires_grad and torch.is_grad_enabled():
             results = _apply(logits, targets, call, with_entropy)
             return results if with_entropy else (results, None)
-        return _kernel.evaluate(logits, targets, call, with_entropy=with_entropy)
+        return _kernel.evaluate(logits, targets, call, with_entropy=with_entropy)[:2]
     if route is _route.OPERATOR:
-        loss, entropy = torch.ops.fused_xent.loss(logits, *targets, with_entropy, *call.pack())
+        loss, entropy, _ = torch.ops.fused_xent.loss(logits, *targets, with_entropy, *call.pack())
         return loss, entropy if with_entropy else None
     entropy = _formulas.entropy(logits, call) if with_entropy else None
-    return _formulas.loss(logits, targets, call), entropy
-
-
-def gradients_of(
-    function: Callable[..., Tensor],
-    inputs: Sequence[Any],
-    wanted: Sequence[bool],
-    upstream: Tensor,
-) -> list[Tensor | None]:
-    """A backward pass that autograd derives, and can differentiate in turn."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views keep the hooks on the inputs from firing twice.
-        aliases = [t.view_as(t) if want else t for t, want in zip(inputs, wanted, strict=True)]
-        value = function(*aliases)
-    sources = [t for t, want in zip(aliases, wanted, strict=True) if want]
-    found = iter(torch.autograd.grad(value, sources, upstream, create_graph=create_graph))
-    return [next(found) if want else None for want in wanted]
-
-
-def _gradient(
-    upstream: Tensor, logits: Tensor, targets: Targets, call: Call, statistics: Tensor | None = None
-) -> Tensor:
-    grad = _kernel.with_huge_pages(torch.empty_like(logits))
-    if not upstream.ndim:
-        _kernel.evaluate(logits, targets, call, statistics, grad, upstream)
-        return grad
-    row_weight = _private.with_memory(upstream).contiguous()
-    if targets.sample_weight is not None:
-        given = targets.sample_weight.reshape(upstream.shape).double()
-        row_weight = torch.where(given == 0, 0, given * upstream)
-    _kernel.evaluate(
-        logits, Targets(targets.target, targets.weight, row_weight), call, statistics, grad
-    )
-    return grad
+    return (_rows if route is _route.ROWS else _formulas).loss(logits, targets, call), entropy
 
 
 def _backward(
@@ -81,15 +46,15 @@ def _backward(
     target: Tensor,
     weight: Tensor | None,
     sample_weight: Tensor | None,
-    statistics: Tensor | None = None,
+    *kept: Tensor | None,
 ) -> Any:
     targets = Targets(target, weight, sample_weight)
     if route is _route.FORMULAS:
-        loss = functools.partial(_formulas.loss, targets=targets, call=call)
-        return gradients_of(loss, [logits], [True], upstream)[0]
+        return _formulas.gradient(upstream, logits, targets, call)
     if route is _route.OPERATOR:
-        return torch.ops.fused_xent.gradient(upstream, logits, *targets, *call.pack())
-    return _gradient(upstream, logits, targets, call, statistics)
+        rows = kept[0] if len(kept) == 1 else None
+        return torch.ops.fused_xent.gradient(upstream, rows, logits, *targets, *call.pack())
+    return _kernel.gradient(upstream, logits, targets, call, kept)
 
 
 class _Loss(torch.autograd.Function):
@@ -97,16 +62,15 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, targets: Targets, call: Call, with_entropy: bool
     ) -> object:
-        statistics = None if call.group is None else _kernel.measure_shards(logits, targets, call)
-        is_small = logits.nbytes <= _EARLY_BYTES and logits.is_cpu and statistics is None
+        is_small = logits.nbytes <= _EARLY_BYTES and logits.is_cpu and call.group is None
         is_early = is_small and not call.reduction.per_row
         grad = torch.empty_like(logits) if is_early else None
-        results = _kernel.evaluate(logits, targets, call, statistics, grad, None, with_entropy)
+        loss, entropy, kept = _kernel.evaluate(logits, targets, call, grad, 1.0, with_entropy)
         ctx.call, ctx.is_early = call, is_early
-        ctx.save_for_backward(grad, logits, *targets, statistics)
+        ctx.save_for_backward(grad, logits, *targets, *kept)
         if with_entropy:
-            ctx.mark_non_differentiable(results[1])
-        return results if with_entropy else results[0]
+            ctx.mark_non_differentiable(entropy)
+        return (loss, entropy) if with_entropy else loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -132,10 +96,22 @@ def _loss_operator(
     sample_weight: Tensor | None,
     with_entropy: bool,
     *packed: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     targets, call = Targets(target, weight, sample_weight), Call.unpack(*packed)
-    loss, entropy = _kernel.evaluate(logits, targets, call, with_entropy=with_entropy)
-    return loss, loss.new_empty(0) if entropy is None else entropy
+    loss, entropy, kept = _kernel.evaluate(logits, targets, call, with_entropy=with_entropy)
+    rows = kept[0] if len(kept) == 1 and kept[0] is not None else _room_for_rows(logits, call)
+    rows = rows.resize_(_room_size(logits, call))
+    return loss, loss.new_empty(0) if entropy is None else entropy, rows
+
+
+def _room_size(logits: Tensor, call: Call) -> int:
+    """The most that Triton keeps of the rows. The other backends compute again."""
+    return 1 + 4 * logits.numel() // logits.shape[call.axis] if logits.is_cuda else 0
+
+
+def _room_for_rows(logits: Tensor, call: Call) -> Tensor:
+    dtype = torch.float64 if logits.is_cuda else torch.float32
+    return logits.new_empty(_room_size(logits, call), dtype=dtype)
 
 
 def _fake_loss(
@@ -145,31 +121,34 @@ def _fake_loss(
     sample_weight: Tensor | None,
     with_entropy: bool,
     *packed: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     call, dtype = Call.unpack(*packed), loss_type(logits)
     rows = Axes("input", tuple(logits.shape), call.axis).batch_shape
     loss = logits.new_empty(rows if call.reduction.per_row else (), dtype=dtype)
-    return loss, logits.new_empty(rows if with_entropy else (0,), dtype=dtype)
+    entropy = logits.new_empty(rows if with_entropy else (0,), dtype=dtype)
+    return loss, entropy, _room_for_rows(logits, call)
 
 
 def _gradient_operator(
     upstream: Tensor,
+    rows: Tensor | None,
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     sample_weight: Tensor | None,
     *packed: Any,
 ) -> Tensor:
-    return _gradient(upstream, logits, Targets(target, weight, sample_weight), Call.unpack(*packed))
+    targets, kept = Targets(target, weight, sample_weight), () if rows is None else [rows]
+    return _kernel.gradient(upstream, logits, targets, Call.unpack(*packed), kept)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.call = Call.unpack(*inputs[5:])
-    ctx.save_for_backward(*inputs[:4])
-    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*inputs[:4], output[2])
+    ctx.mark_non_differentiable(*output[1:])
 
 
-def _operator_backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _operator_backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Any, ...]:
     route = _route.choose_backward_route(upstream, ctx.call)
     grad = _backward(route, ctx.call, upstream, *ctx.saved_tensors)
     return grad, *no_gradients(ctx.needs_input_grad[1:])
@@ -180,13 +159,13 @@ def no_gradients(needs_input_grad: Sequence[Any]) -> list[Any]:
 
 
 _OPERANDS: Final = "Tensor logits, Tensor target, Tensor? weight, Tensor? sample_weight"
-library.define(f"loss({_OPERANDS}, bool with_entropy, {PACKED_CALL}) -> (Tensor, Tensor)")
-library.define(f"gradient(Tensor upstream, {_OPERANDS}, {PACKED_CALL}) -> Tensor")
+library.define(f"loss({_OPERANDS}, bool with_entropy, {PACKED_CALL}) -> (Tensor, Tensor, Tensor)")
+library.define(f"gradient(Tensor upstream, Tensor? rows, {_OPERANDS}, {PACKED_CALL}) -> Tensor")
 library.impl("loss", _loss_operator, "CompositeExplicitAutograd")
 library.impl("gradient", _gradient_operator, "CompositeExplicitAutograd")
 torch.library.register_fake("fused_xent::loss", _fake_loss, lib=library)
 torch.library.register_fake(
-    "fused_xent::gradient", lambda _, logits, *rest: torch.empty_like(logits), lib=library
+    "fused_xent::gradient", lambda _, __, logits, *rest: torch.empty_like(logits), lib=library
 )
 torch.library.register_autograd(
     "fused_xent::loss", _operator_backward, setup_context=_save, lib=library

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -65,12 +66,12 @@ class Call(NamedTuple):
         return name in self.unread or not is_off
 
     def read(
-        self, keep_normalizer: bool = False, pick: Callable[[Tensor], Tensor] = Tensor.detach
+        self, all_devices: bool = False, pick: Callable[[Tensor], Tensor] = Tensor.detach
     ) -> "Call":
-        """Read and check the unread options. A device can use its own normalizer unread."""
+        """Read and check the unread options that are on the CPU, or all of them."""
         if not self.unread:
             return self
-        kept = {k: t for k, t in self.unread.items() if k == "normalizer" and keep_normalizer}
+        kept = {k: t for k, t in self.unread.items() if not (all_devices or t.is_cpu)}
         numbers: dict[str, Any] = {
             k: pick(t).item() for k, t in self.unread.items() if k not in kept
         }
@@ -107,6 +108,8 @@ def _read_call(axis: int, reduction: str, normalizer: Any, *loss_fields: Any) ->
     fields, unread = dict(zip(LOSS_FIELDS, loss_fields, strict=False)), {}
     for name in RANGES:
         value = fields.get(name)
+        if is_dynamo_compiling() and isinstance(value, np.ndarray):  # It traces NumPy scalars so.
+            fields[name] = value = torch.as_tensor(value)
         if isinstance(value, Tensor) and value.ndim == 0 and not _can_read(value):
             check_constant(name, value)
             unread[name] = fields.pop(name).clone()
@@ -146,11 +149,15 @@ def check_reals(name: str, value: object) -> None:
 
 
 def read_targets(target: Tensor, weight: Tensor | None, sample_weight: Tensor | None) -> Targets:
-    check_reals("target", target)
+    if type(target) is not Tensor or target.dtype.is_complex:
+        check_reals("target", target)
+        target = _route.as_plain(target)
     if weight is not None:
         check_reals("weight", weight)
+        weight = _route.as_plain(weight)
     if sample_weight is not None:
         check_reals("sample_weight", sample_weight)
+        sample_weight = _route.as_plain(sample_weight)
     return Targets(target, weight, sample_weight)
 
 

@@ -1,12 +1,14 @@
-"""The four stages in torch operations: for other devices, transforms and higher derivatives.
+"""The four stages in torch operations: for higher derivatives, forward mode and subclasses.
 
 Autograd derives the write stage, so each step is arranged for its derivative too: the top class
 stays out of the sums, and whatever is not counted is replaced before it can turn a 0 into NaN.
 """
 
+import functools
 import math
 import operator
-from typing import Final, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ from fused_xent._inputs.axes import Axes
 from fused_xent.torch import _route
 from fused_xent.torch._call import Call, Number, Targets, loss_type
 from fused_xent.torch._collectives import Gather
-from fused_xent.torch._labels import Scan, scan
+from fused_xent.torch._labels import Scan, scan, weight_unit
 
 # Autograd keeps about five float32 copies of what it measures, so large logits go in pieces of
 # this many elements, each computed again on the way back.
@@ -43,7 +45,7 @@ def _softcap(x: Tensor, cap: Number) -> Tensor:
     return torch.where(x.isinf(), x, cap * (u.detach().tanh() + (sloped - sloped.detach())))
 
 
-def _product(mass: Tensor, gap: Tensor) -> Tensor:
+def product(mass: Tensor, gap: Tensor) -> Tensor:
     """No mass on a masked class costs nothing."""
     return mass * torch.where((mass == 0) & gap.isinf(), 0, gap)
 
@@ -86,12 +88,10 @@ def _measure(logits: Tensor, rows: Scan, call: Call) -> _Statistics:
         masses = (1 - smoothing) * q + smoothing / all_classes
         unit: Number = 1
         if rows.weight is not None:
-            # Weights relative to the largest one fit the logits' type.
-            unit = rows.weight.detach().nan_to_num(0, 0, 0).abs().amax()
-            unit = torch.where(unit == 0, 1, unit)
+            unit = weight_unit(rows.weight)
             masses = masses * (rows.weight[first : first + count] / unit).to(z.dtype)
         mass = masses.expand(z.shape).sum(-1).to(wide) * unit
-        gap = _product(masses, gaps).sum(-1).to(wide) * unit
+        gap = product(masses, gaps).sum(-1).to(wide) * unit
     if rows.labels is not None:
         own = (rows.labels >= first) & (rows.labels < first + count)
         index = torch.where(own, rows.labels - first, 0).unsqueeze(-1)
@@ -127,16 +127,19 @@ def _merge(shards: _Statistics, call: Call) -> _Statistics:
         max=top,
         rest=torch.where(has_top, shards.rest, others).sum(-1),
         mass=shards.mass.sum(-1),
-        gap=(shards.gap + _product(shards.mass, below_top)).sum(-1),
+        gap=(shards.gap + product(shards.mass, below_top)).sum(-1),
         has_label=shards.has_label.sum(-1),
-        label_gap=(shards.label_gap + _product(shards.has_label, below_top)).sum(-1),
+        label_gap=(shards.label_gap + product(shards.has_label, below_top)).sum(-1),
     )
 
 
 def _focal_factor(found: _Statistics, log_total: Tensor, gamma: Number) -> Tensor:
     """(1 - p[label])**gamma, from the exponentials of the other classes."""
+    # Where p is small, the derivative of a difference of logarithms would cancel.
+    is_low, p = found.label_gap > 0.1, torch.exp(-found.label_gap - log_total)
     others = found.rest - torch.expm1(-found.label_gap)
-    factor = torch.exp(gamma * (others.clamp(min=torch.finfo(others.dtype).tiny).log() - log_total))
+    log_others = others.clamp(min=torch.finfo(others.dtype).tiny).log() - log_total
+    factor = torch.exp(gamma * torch.where(is_low, torch.log1p(-p.where(is_low, 0)), log_others))
     # The infinite loss of a masked label must not reach the factor's derivative.
     return torch.where(found.label_gap.isinf(), 1, factor)
 
@@ -153,7 +156,7 @@ def _finish(found: _Statistics, rows: Scan, call: Call) -> Tensor:
         label_mass = torch.where(counted | label_mass.isfinite(), label_mass, 0)
         if call.uses("focal_gamma"):
             label_mass = label_mass * _focal_factor(found, log_total, call.number("focal_gamma"))
-        loss = loss + _product(label_mass, found.label_gap + log_total)
+        loss = loss + product(label_mass, found.label_gap + log_total)
     if call.uses("z_loss"):
         loss = (
             loss + call.number("z_loss") * (found.max / call.number("temperature") + log_total) ** 2
@@ -162,9 +165,9 @@ def _finish(found: _Statistics, rows: Scan, call: Call) -> Tensor:
     return torch.where(rows.divisor == 0, 0, rows.row_weight) * loss
 
 
-def loss_of_scan(logits: Tensor, rows: Scan, call: Call) -> Tensor:
-    """For classes on the last axis."""
-    found = _measure_in_pieces(logits, rows, call)
+def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:
+    rows = scan(Axes("input", tuple(logits.shape), call.axis), targets, call)
+    found = _measure_in_pieces(logits.movedim(call.axis, -1), rows, call)
     if call.group is not None:
         shards = Gather.apply(torch.stack(found), call.group)  # type: ignore[no-untyped-call]
         found = _merge(_Statistics(*shards.movedim(0, -1)), call)
@@ -176,9 +179,47 @@ def loss_of_scan(logits: Tensor, rows: Scan, call: Call) -> Tensor:
     return losses.to(loss_type(logits))
 
 
-def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:
-    rows = scan(Axes("input", tuple(logits.shape), call.axis), targets, call)
-    return loss_of_scan(logits.movedim(call.axis, -1), rows, call)
+def gradients_of(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Any],
+    wanted: Sequence[bool],
+    upstream: Tensor,
+) -> list[Tensor | None]:
+    """A backward pass that autograd derives, and can differentiate in turn."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the hooks on the inputs from firing twice.
+        aliases = [t.view_as(t) if want else t for t, want in zip(inputs, wanted, strict=True)]
+        value = function(*aliases)
+    sources = [t for t, want in zip(aliases, wanted, strict=True) if want]
+    found = iter(torch.autograd.grad(value, sources, upstream, create_graph=create_graph))
+    return [next(found) if want else None for want in wanted]
+
+
+def gradient(upstream: Tensor, logits: Tensor, targets: Targets, call: Call) -> Tensor | None:
+    function = functools.partial(loss, targets=targets, call=call)
+    return gradients_of(function, [logits], [True], upstream)[0]
+
+
+def probabilities_gradient(logits: Tensor, targets: Targets, call: Call) -> Tensor:
+    """Of the rows' sum, for classes on the last axis."""
+    q, weight, row_weight = targets
+    assert row_weight is not None
+    z = logits.to(loss_type(logits))
+    if call.uses("softcap"):
+        z = _softcap(z, call.number("softcap"))
+    if call.uses("temperature"):
+        z = (z - z.detach().amax(-1, keepdim=True)) / call.number("temperature")
+    scale = row_weight.unsqueeze(-1) * (call.number("label_smoothing") - 1)
+    unused = (scale == 0) & ~z.detach().amax(-1, keepdim=True).isfinite()
+    if torch.is_grad_enabled():  # This keeps NaN out of the next derivative.
+        z = z.masked_fill(unused, 0)
+    log_p = z.log_softmax(-1)
+    log_p = log_p.masked_fill(unused | (log_p.isneginf() & ((q == 0) | (scale == 0))), 0)
+    if weight is not None:
+        unit = weight_unit(weight)
+        log_p, scale = log_p * (weight / unit).to(z.dtype), scale * unit
+    return torch.mul(log_p, scale.to(z.dtype)).to(q.dtype)
 
 
 def entropy(logits: Tensor, call: Call) -> Tensor:
@@ -188,4 +229,4 @@ def entropy(logits: Tensor, call: Call) -> Tensor:
     gaps = (top - z) / call.number("temperature")
     others = torch.exp(-gaps).scatter(-1, where_top, gaps.gather(-1, where_top))
     rest = others.sum(-1)
-    return (torch.log1p(rest) + _product(others, gaps).sum(-1) / (1 + rest)).detach()
+    return (torch.log1p(rest) + product(others, gaps).sum(-1) / (1 + rest)).detach()

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import as_int64_label
-from fused_xent.torch import _kernel, _private, _route
+from fused_xent.torch import _host, _private, _route
 from fused_xent.torch._call import PACKED_CALL, Call, Targets, library
 
 
 class Scan(NamedTuple):
     """Per-row tensors have the batch shape; probabilities have their classes last."""
 
-    labels: Tensor | None  # 0 where the row is ignored or the label is bad
+    labels: Tensor | None  # some class where the row is ignored or the label is bad
     probabilities: Tensor | None
     weight: Tensor | None
     label_weight: Tensor  # NaN for a bad label, for which a device cannot raise
@@ -35,33 +35,31 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
     # Weights may be far outside the range of float32, and still have a mean within it.
     wide = torch.float64 if target.device.type in ("cpu", "cuda") else torch.float32
     weight = None if targets.weight is None else targets.weight.to(wide)
-    labels = probabilities = given = None
+    labels = probabilities = given = ignored = valid = None
     if targets.check_shapes(axes, classes):
         given = target.reshape(axes.batch_shape)
-        labels = given.long()
-        whole = (
-            labels == given
-            if given.is_floating_point()
-            else torch.ones_like(labels, dtype=torch.bool)
-        )
+        whole = given.long()
+        labels = whole.clamp(0, classes - 1)
+        valid = labels == whole
         index = as_int64_label(call.loss.ignore_index, not given.dtype.is_signed)
-        ignored = torch.zeros_like(whole) if index is None else whole & (labels == index)
-        valid = ignored | (whole & (labels >= 0) & (labels < classes))
-        labels = torch.where(valid & ~ignored, labels, 0)
-        label_weight = (
-            torch.ones_like(labels, dtype=wide) if weight is None else weight[labels[None]][0]
-        )
+        if index is not None:
+            ignored = whole == index
+            valid = valid | ignored
+        if given.is_floating_point():
+            valid = valid & (whole == given)
+            ignored = None if ignored is None else ignored & valid
+        row_weight = torch.ones_like(labels, dtype=wide)
+        label_weight = row_weight if weight is None else weight[labels[None]][0]
         if target.is_cpu and torch.compiler.is_exporting() and not _private.is_transformed():
             _private.assert_async(valid.all(), "targets holds a label that is no class")
     else:
         call.loss.check_probability_targets()
         probabilities = target.movedim(axes.axis, -1)
-        label_weight = torch.ones_like(probabilities[..., 0], dtype=wide)
-        ignored, valid = label_weight == 0, label_weight == 1
-    row_weight = torch.ones_like(label_weight)
+        label_weight = row_weight = torch.ones_like(probabilities[..., 0], dtype=wide)
     if targets.sample_weight is not None:
         row_weight = targets.sample_weight.reshape(axes.batch_shape).to(wide)
-    row_weight = torch.where(ignored, 0, row_weight)
+    if ignored is not None:
+        row_weight = row_weight.masked_fill(ignored, 0)
     if _route.on_host(target) and all(map(_route.on_host, call.unread.values())):
         # A compiler would drop the check if nothing used its result, which is 0.
         row_weight = row_weight + torch.ops.fused_xent.check(
@@ -72,11 +70,27 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
         divisor = call.unread["normalizer"].to(target.device, wide)
     elif call.reduction.divisor is not None:
         divisor = torch.ones((), dtype=wide, device=target.device) * call.reduction.divisor
+    elif weight is None or labels is None:
+        divisor = row_weight.sum()
     else:
         dropped = (row_weight == 0) & ~label_weight.isfinite()
         divisor = (row_weight * label_weight.masked_fill(dropped, 0)).sum()
-    label_weight = label_weight * torch.where(valid, torch.ones_like(label_weight), math.nan)
+    if valid is not None and weight is None:
+        label_weight = label_weight.masked_fill(~valid, math.nan)
+    elif valid is not None:  # A product lets the NaN into the weight's gradient too.
+        label_weight = label_weight * torch.ones_like(label_weight).masked_fill(~valid, math.nan)
     return Scan(labels, probabilities, weight, label_weight, row_weight, divisor)
+
+
+def weight_unit(weight: Tensor) -> Tensor:
+    """Relative to this, the class weights fit the logits' type."""
+    largest = weight.detach().nan_to_num(0, 0, 0).abs().amax()
+    return largest.masked_fill(largest == 0, 1)
+
+
+def nan_if_infinite(divisor: Tensor) -> Tensor:
+    """An infinite divisor would turn the rows' scales to 0, and so hide itself."""
+    return divisor + 0 * divisor
 
 
 def _check(labels: Tensor | None, classes: int, *packed: Any) -> Tensor:
@@ -86,7 +100,7 @@ def _check(labels: Tensor | None, classes: int, *packed: Any) -> Tensor:
     if labels is None:
         call.loss.check_probability_targets()
     else:
-        _kernel.scan((*labels.shape, classes), Targets(labels), call._replace(axis=-1))
+        _host.scan((*labels.shape, classes), Targets(labels), call._replace(axis=-1))
     return _fake_check()
 
 

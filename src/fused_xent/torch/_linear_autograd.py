@@ -10,16 +10,17 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_xent.torch import _formulas, _labels, _private, _route
-from fused_xent.torch._autograd import gradients_of, no_gradients
+from fused_xent.torch import _autograd, _labels, _private, _route
+from fused_xent.torch._autograd import no_gradients
 from fused_xent.torch._call import PACKED_CALL, Call, Targets, library, loss_type
 from fused_xent.torch._chunks import Layer, Plan, Sweep, sweep
+from fused_xent.torch._formulas import gradients_of
 from fused_xent.torch._products import chunk_type
 
 
 def evaluate(layer: Layer, targets: Targets, call: Call, plan: Plan) -> Tensor:
-    route = _route.choose_route(layer, targets, call, not layer.input.is_meta)
-    if route is _route.FORMULAS:
+    route = _route.choose_route(layer, targets, call, has_kernel=True)
+    if route in (_route.ROWS, _route.FORMULAS):
         return _unfused(targets, call, plan, *layer)
     plan = _plan_forward(layer, call, plan)
     if route is _route.OPERATOR:
@@ -67,7 +68,7 @@ def _unfused(
     dropped = ((rows.row_weight == 0) | (rows.divisor == 0))[..., None] & ~x.isfinite()
     operands = x.masked_fill(dropped, 0).to(plan.dtype), weight.to(plan.dtype)
     logits = F.linear(*operands, None if bias is None else bias.to(plan.dtype))
-    return _formulas.loss_of_scan(logits, rows, call)
+    return _autograd.evaluate(logits, targets, call)[0]
 
 
 def _save(ctx: Any, layer: Layer, targets: Targets, call: Call, plan: Plan, found: Sweep) -> None:
@@ -75,34 +76,40 @@ def _save(ctx: Any, layer: Layer, targets: Targets, call: Call, plan: Plan, foun
     ctx.save_for_backward(*layer, *targets, found.logits, *found.gradients)
 
 
-def _backward(ctx: Any, upstream: Tensor) -> Sequence[Tensor | None]:
+def _scaled(grad: Tensor | None, upstream: Tensor, source: Tensor | None) -> Tensor | None:
+    if grad is None or source is None:
+        return None
+    if _route.on_host(upstream) and upstream == 1:
+        return grad.data
+    if grad.dtype == source.dtype or grad.is_cpu:
+        return grad.data.mul_(upstream)
+    # On a device, one pass both scales it and rounds it.
+    return torch.mul(grad, upstream, out=torch.empty_like(grad, dtype=source.dtype))
+
+
+def _backward(ctx: Any, upstream: Tensor, owns_logits: bool) -> Sequence[Tensor | None]:
     x, weight, bias, target, class_weight, sample_weight, logits, *early = ctx.saved_tensors
     layer, targets = Layer(x, weight, bias), Targets(target, class_weight, sample_weight)
     call, plan, route = ctx.call, ctx.plan, _route.choose_backward_route(upstream, ctx.call)
-    needs = ctx.needs_input_grad[:3]
+    needs, logits = ctx.needs_input_grad[:3], logits if plan.keeps_logits else None
     if route is _route.FORMULAS:
         return gradients_of(
             functools.partial(_unfused, targets, call, plan), layer, needs, upstream
         )
     wanted = tuple(name for name, need in zip(Layer._fields, needs, strict=True) if need)
-    is_direct = route is _route.DIRECT
-    if wanted != plan.gradients:
-        run = sweep if is_direct else _sweep_as_operator
-        grads = list(
-            run(
-                layer, targets, call, Plan(plan.dtype, plan.chunk_size, wanted), upstream, logits
-            ).gradients
-        )
-    elif not is_direct:
+    again = Plan(plan.dtype, plan.chunk_size, wanted)
+    if route is _route.OPERATOR and wanted == plan.gradients:
         grads = [grad if grad is None else grad * upstream for grad in early]
+    elif route is _route.OPERATOR:
+        grads = list(_sweep_as_operator(layer, targets, call, again, upstream, logits).gradients)
     else:
-        # They are scaled in place and handed over, so a second backward pass sweeps again.
-        ctx.plan, grads = (
-            plan._replace(gradients=()),
-            [grad if grad is None else grad.data for grad in early],
-        )
-        if not (_route.on_host(upstream) and upstream == 1):
-            grads = [grad if grad is None else grad.mul_(upstream) for grad in grads]
+        # What was kept is used up in place, so a second backward pass sweeps again.
+        ctx.plan = Plan(plan.dtype, plan.chunk_size)
+        if wanted == plan.gradients:
+            grads = [_scaled(grad, upstream, t) for grad, t in zip(early, layer, strict=True)]
+        else:
+            room = logits.data if logits is not None and owns_logits else None
+            grads = list(sweep(layer, targets, call, again, upstream, logits, room).gradients)
     if call.group is not None and grads[0] is not None:
         grads[0] = grads[0].to(loss_type(grads[0]))
         dist.all_reduce(grads[0], group=call.group)
@@ -126,7 +133,7 @@ class _LinearLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, upstream), None, None, None
+        return *_backward(ctx, upstream, owns_logits=True), None, None, None
 
 
 def _sweep_as_operator(
@@ -175,8 +182,14 @@ def _unpack(
 
 
 def _operator(*arguments: Any) -> tuple[Tensor, ...]:
-    loss, logits, gradients = sweep(*_unpack(*arguments))
-    return loss, *(loss.new_empty(0) if t is None else t for t in (logits, *gradients))
+    loss, logits, (grad_x, grad_weight, grad_bias) = sweep(*_unpack(*arguments))
+    outputs = (
+        logits,
+        grad_x,
+        grad_weight if grad_weight is None else grad_weight.to(loss),
+        grad_bias,
+    )
+    return loss, *(loss.new_empty(0) if t is None else t for t in outputs)
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, ...]:
@@ -202,7 +215,8 @@ def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 
 def _operator_backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Any, ...]:
-    return *_backward(ctx, upstream), *no_gradients(ctx.needs_input_grad[3:])
+    grads = _backward(ctx, upstream, owns_logits=False)
+    return *grads, *no_gradients(ctx.needs_input_grad[3:])
 
 
 library.define(

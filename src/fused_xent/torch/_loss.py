@@ -18,7 +18,7 @@ from fused_xent.torch._call import (
     read_targets,
 )
 from fused_xent.torch._private import is_jit_tracing
-from fused_xent.torch._route import call_outside_graph
+from fused_xent.torch._route import as_plain, call_outside_graph
 from fused_xent.torch._shards import tell_other_ranks, with_shard
 
 
@@ -74,7 +74,7 @@ def cross_entropy(
     if process_group is not None:
         find_axes = functools.partial(Axes, "input", tuple(input.shape), axis)
         call = with_shard(process_group, input, find_axes, targets, call)
-    return evaluate(input, targets, call)[0]
+    return evaluate(input if type(input) is Tensor else as_plain(input), targets, call)[0]
 
 
 def token_log_probs(
@@ -93,5 +93,5 @@ def token_log_probs(
             f"index must have shape {tuple(logits.shape[:-1])}, got {tuple(index.shape)}"
         )
     call = read_call(-1, "none", None, None, 0.0, temperature)
-    loss, entropy = evaluate(logits, Targets(index), call, return_entropy)
+    loss, entropy = evaluate(as_plain(logits), Targets(as_plain(index)), call, return_entropy)
     return -loss if entropy is None else (-loss, entropy)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 assert_async = torch._assert_async
 # Whether a gradient comes from `autograd.grad(is_grads_batched=True)`.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
@@ -30,14 +31,21 @@ def is_transformed(*tensors: Tensor | None) -> bool:
     )
 
 
+def has_only_reverse_mode() -> bool:
+    """Whether all transforms at work, if any, are vmap or reverse-mode derivatives."""
+    kinds = torch._C._functorch.TransformType
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    return forward_ad._current_level < 0 and all(t.key() in (kinds.Grad, kinds.Vmap) for t in stack)
+
+
 def with_memory(upstream: Tensor) -> Tensor:
     """Autograd may pass a gradient of zeros that has no memory."""
     return torch.zeros_like(upstream) if upstream._is_zerotensor() else upstream
 
 
-def autograd_inside_operator() -> AbstractContextManager[None]:
-    """The dispatcher turns autograd off for the body of an operator."""
-    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+def without_autocast() -> AbstractContextManager[None]:
+    """For every kind of device, even one that `torch.autocast` does not know."""
+    return torch._C._DisableAutocast()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -56,13 +56,23 @@ class Products:
         return total
 
 
+def _sums_halves_in_float32(device: torch.device) -> bool:
+    """cuBLAS can, from Ampere on."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, first: bool) -> None:
     """The first chunk overwrites `total`."""
-    if total.dtype == x.dtype:
-        total.addmm_(grad.T, x, beta=0 if first else 1)
-        return
-    for block in _blocks(total):
-        (total[block].copy_ if first else total[block].add_)(grad[:, block].T @ x)
+    if total.dtype == x.dtype and first:
+        torch.mm(grad.T, x, out=total)
+    elif total.dtype == x.dtype:
+        total.addmm_(grad.T, x)
+    elif total.dtype == torch.float32 and _sums_halves_in_float32(total.device):
+        torch.addmm(total, grad.T, x, torch.float32, beta=0 if first else 1, out=total)
+    else:
+        for block in _blocks(total):
+            (total[block].copy_ if first else total[block].add_)(grad[:, block].T @ x)
 
 
 def add_bias_gradient(total: Tensor, grad: Tensor) -> None:

@@ -1,33 +1,37 @@
 """Decides how a call runs."""
 
 import enum
-import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from fused_xent._backends import NO_CUDA, has_cuda
-from fused_xent.torch._private import is_batched_gradient, is_traced, is_transformed
+from fused_xent.torch._private import (
+    has_only_reverse_mode,
+    is_batched_gradient,
+    is_traced,
+    is_transformed,
+    is_wrapped_by_transform,
+)
 
 if TYPE_CHECKING:
     from fused_xent.torch._call import Call, Targets
 
 T = TypeVar("T")
 
-_HAS_CUDA: Final = has_cuda()
 _PLAIN: Final = (Tensor, torch.nn.Parameter)
 
 
 class Route(enum.Enum):
     DIRECT = "the kernel, without the dispatcher, which costs more than a small batch does"
     OPERATOR = "the kernel, inside an operator that a tracer can record"
+    ROWS = "the kernel for each row's loss, and torch operations to weight and reduce those"
     FORMULAS = "torch operations, which autograd and every transform can see through"
 
 
-DIRECT, OPERATOR, FORMULAS = Route
+DIRECT, OPERATOR, ROWS, FORMULAS = Route
 
 
 def choose_route(
@@ -35,17 +39,24 @@ def choose_route(
 ) -> Route:
     """A kernel reads plain tensors, and differentiates with respect to the `inputs` alone."""
     constants = (*targets, *call.unread.values()) if call.unread else targets
-    if not has_kernel or is_transformed(*inputs, *constants):
+    if not has_kernel:
         return FORMULAS
     for tensor in inputs:
         if tensor is not None and type(tensor) not in _PLAIN:
             return FORMULAS
+    needs_more = is_transformed(*inputs, *constants)
     for tensor in constants:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
-        ):
-            return FORMULAS
-    return OPERATOR if call.group is None and is_traced() else DIRECT
+        if tensor is not None:
+            if type(tensor) not in _PLAIN:
+                return FORMULAS
+            needs_more = needs_more or (tensor.requires_grad and torch.is_grad_enabled())
+    if not needs_more:
+        return OPERATOR if call.group is None and is_traced() else DIRECT
+    if is_traced() or call.group is not None or not has_only_reverse_mode():
+        return FORMULAS
+    weight = targets.weight
+    is_constant = weight is None or not (needs_grad(weight) or is_wrapped_by_transform(weight))
+    return ROWS if is_constant and call.unread.keys() <= {"normalizer"} else FORMULAS
 
 
 def choose_backward_route(upstream: Tensor, call: "Call") -> Route:
@@ -83,14 +94,13 @@ def is_concrete(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN and not is_traced() and not is_transformed(tensor)
 
 
-def has_cuda_kernel() -> bool:
-    if not _HAS_CUDA and not torch.compiler.is_compiling():
-        _warn_once()
-    return _HAS_CUDA
-
-
-@functools.cache
-def _warn_once() -> None:
-    warnings.warn(
-        f"computing with torch operations, because {NO_CUDA}", RuntimeWarning, stacklevel=5
-    )
+def as_plain(tensor: Tensor) -> Tensor:
+    """A subclass that only marks a tensor, such as a torchvision mask, holds ordinary memory."""
+    kind = type(tensor)
+    if (
+        kind in _PLAIN
+        or is_dynamo_compiling()
+        or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return tensor
+    return tensor.as_subclass(Tensor)

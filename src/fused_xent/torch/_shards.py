@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_xent._backends.protocol import Shard
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import LabelError
-from fused_xent.torch import _kernel, _route
+from fused_xent.torch import _host, _route
 from fused_xent.torch._call import Call, Targets
 from fused_xent.torch._collectives import all_gather
 
@@ -88,6 +88,6 @@ def with_shard(
     with checking():
         targets.check_shapes(axes, sum(classes))
         if has_labels and _route.on_host(targets.target):
-            _kernel.scan(axes.shape, Targets(targets.target), call)
+            _host.scan(axes.shape, Targets(targets.target), call)
     _agree(own, group, input)
     return call

@@ -5,7 +5,6 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Final
 
 import numpy as np
@@ -14,6 +13,7 @@ from fused_xent._backends import protocol
 from fused_xent._backends.numba import primitives
 from fused_xent._backends.numba.kernel import TASK, decode_labels, run_rows, scratch_size
 from fused_xent._backends.protocol import INT64, Array, BadRowError, Problem, Shard
+from fused_xent._backends.range_reduction import split_period
 from fused_xent._runtime.float_mode import default_float_mode
 
 _CODES: Final = {
@@ -24,7 +24,6 @@ _CODES: Final = {
     protocol.INT32: primitives.I32,
     protocol.INT64: primitives.I64,
 }
-_LN2: Final = Fraction("0.693147180559945309417232121458176568")
 # Less work than this does not pay for starting a thread.
 _ELEMENTS_PER_THREAD: Final = 1 << 18
 
@@ -33,13 +32,8 @@ def _address(array: Array | None) -> int:
     return 0 if array is None else array.ctypes.data
 
 
-@functools.lru_cache
 def _unit(unit: float) -> tuple[float, float, float]:
-    """1 / unit, and unit * ln 2 as a part whose multiples are exact plus what that leaves."""
-    period = Fraction(unit) * _LN2
-    mantissa, exponent = math.frexp(period)
-    high = math.ldexp(round(mantissa * 2**40), exponent - 40)
-    return 1 / unit, high, float(period - Fraction(high))
+    return 1 / unit, *split_period(unit, 40)
 
 
 def _run_on_threads(run: Callable[[Array, int, int], None], rows: int, problem: Problem) -> None:

@@ -1,0 +1,162 @@
+"""The exponential, logarithm and tanh in float32 or float64, over the ranges that softmax needs.
+
+The interpreter computes each function with NumPy, and a GPU does not. In float32 its PTX has:
+
+- `ex2.approx` for exp2, within 2 ulp and exactly 1 at 0. Triton's `exp` would multiply by a rounded
+  log2(e) and round again, which with a temperature can pass the bound of 1e-5 near -87.
+- `div.full` for a quotient, within 2 ulp. A row's results pass through at most three.
+- A polynomial for log, within 1 ulp, and not `lg2.approx`, whose error near 1 is absolute.
+- `rsqrt.approx` and a step of Newton's method in the softcap. `tanh.approx` has only 11 bits.
+
+With the sums, these take under 2e-6. Rounding z - max takes up to 5.2e-6, and `quick_exp` 2.7e-6.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+INTERPRETED = constexpr(triton.knobs.runtime.interpret)
+LN2 = constexpr(0.6931471805599453)
+INFINITY = constexpr(float("inf"))
+
+
+class Unit(NamedTuple):
+    """high + low is unit * ln 2, and rate is its reciprocal."""
+
+    rate: tensor
+    high: tensor
+    low: tensor
+
+
+@triton.jit
+def number(value: tensor, dtype: constexpr) -> tensor:
+    """Triton would take a bare constant for a float32."""
+    return tl.full([], value, dtype)
+
+
+@triton.jit
+def make_unit(rate: tensor, high: tensor, low: tensor, dtype: constexpr) -> Unit:
+    return Unit(number(rate, dtype), number(high, dtype), number(low, dtype))
+
+
+@triton.jit
+def nan_unless(condition: tensor, x: tensor) -> tensor:
+    # A global NaN would fail Triton's check that globals have not changed.
+    return tl.where(condition, x, number(float("nan"), x.dtype))
+
+
+@triton.jit
+def widen(stored: tensor, dtype: constexpr) -> tensor:
+    if INTERPRETED and stored.dtype == tl.bfloat16:
+        bits = stored.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        stored = bits.to(tl.float32, bitcast=True)
+    return stored.to(dtype)
+
+
+@triton.jit
+def narrow(x: tensor, dtype: constexpr) -> tensor:
+    """A GPU rounds to bfloat16 to nearest even. The interpreter cuts off, so it gets help."""
+    if dtype != tl.float64:
+        x = x.to(tl.float32)
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def _fused(a: tensor, b: tensor, c: tensor) -> tensor:
+    """a * b + c in float32, where it matters that it is rounded once. The interpreter's is not."""
+    if INTERPRETED:
+        result = (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:
+        result = tl.fma(a, b, c)
+    return result
+
+
+@triton.jit
+def _reduce(x: tensor, unit: Unit) -> tuple[tensor, tensor]:
+    """Return f in [-1/2, 1/2] and a power of two such that exp(x / unit) = power * 2^f."""
+    MANTISSA: constexpr = x.dtype.fp_mantissa_width
+    BIAS: constexpr = x.dtype.exponent_bias
+    BITS: constexpr = tl.int32 if x.dtype == tl.float32 else tl.int64
+    # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+    shifter = number(1.5 * 2**MANTISSA + BIAS, x.dtype)
+    x = tl.maximum(x, -BIAS * unit.high, propagate_nan=tl.PropagateNan.ALL)
+    rounded = tl.fma(x, unit.rate, shifter)
+    minus_n = shifter - rounded
+    power = (rounded.to(BITS, bitcast=True) << MANTISSA).to(x.dtype, bitcast=True)
+    return tl.fma(minus_n, unit.low, tl.fma(minus_n, unit.high, x)) * unit.rate, power
+
+
+@triton.jit
+def exp(x: tensor, unit: Unit) -> tensor:
+    """exp(x / unit) for x <= 0. It is 1 at 0, 0 where it would be subnormal, and NaN for NaN."""
+    f, power = _reduce(x, unit)
+    return tl.exp2(f) * power
+
+
+@triton.jit
+def quick_exp(x: tensor, rate: tensor) -> tensor:
+    """As `exp`, in a third of the instructions, which half types need to keep up with memory."""
+    # The low part is positive, so that -inf stays -inf.
+    high = number(rate, tl.float32) * (1 - 2.0**-16)
+    low = (number(rate, tl.float64) - high.to(tl.float64)).to(tl.float32)
+    return tl.exp2(_fused(x, high, x * low))
+
+
+@triton.jit
+def log1p(x: tensor) -> tensor:
+    """The quotient undoes the rounding of 1 + x."""
+    rounded = 1 + x
+    return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))
+
+
+@triton.jit
+def inverse_power(x: tensor, gamma_high: tensor, gamma_low: tensor) -> tensor:
+    """(1 + x)^-gamma. Its large part, gamma_high times a whole exponent, is not rounded."""
+    exponent = tl.floor(tl.log2(1 + x))
+    logarithm = log1p(tl.where(exponent == 0, x, (1 + x) * tl.exp2(-exponent) - 1))
+    small = gamma_low * exponent + (gamma_high + gamma_low) * (logarithm * (1 / LN2))
+    return tl.exp2(-gamma_high * exponent) * tl.exp2(-small)
+
+
+@triton.jit
+def _exp2_minus_1(f: tensor) -> tensor:
+    """Taylor's series, for f in [-1/2, 1/2]."""
+    TERMS: constexpr = 7 if f.dtype == tl.float32 else 13
+    total = number(_taylor(TERMS), f.dtype)
+    for k in tl.static_range(TERMS - 1, 0, -1):
+        total = tl.fma(total, f, number(_taylor(k), f.dtype))
+    return f * total
+
+
+@triton.constexpr_function
+def _taylor(k: int) -> float:
+    coefficient = 1.0
+    for factor in range(1, k + 1):
+        coefficient *= LN2.value / factor
+    return coefficient
+
+
+@triton.jit
+def softcap(x: tensor, cap: tensor, half_cap: Unit) -> tuple[tensor, tensor]:
+    """cap * tanh(x / cap) and its slope. Infinities pass through with slope 1."""
+    size = tl.abs(x)
+    f, power = _reduce(-size, half_cap)
+    part = _exp2_minus_1(f)
+    decay, decay_minus_1 = tl.fma(power, part, power), tl.fma(power, part, power - 1)
+    total = decay_minus_1 + 2
+    if x.dtype == tl.float32:
+        # This is both shorter and more exact than the GPU's quotient.
+        root = tl.rsqrt(total)
+        inverse = root * root
+        inverse = _fused(_fused(-total, inverse, number(1, x.dtype)), inverse, inverse)
+    else:
+        inverse = 1 / total
+    capped = decay_minus_1 * inverse * tl.where(x < 0, cap, -cap)
+    unchanged = (size == INFINITY) | (size < cap * 2.0**-27)
+    return tl.where(unchanged, x, capped), tl.where(unchanged, 1, decay * 4 * inverse * inverse)

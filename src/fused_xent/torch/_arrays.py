@@ -1,0 +1,173 @@
+"""The array calls of the top level, for arrays on a GPU."""
+
+import math
+from typing import Final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fused_xent._api.batch import Result
+from fused_xent._backends.protocol import SoftmaxForm
+from fused_xent._inputs.axes import Axes, Axis, class_axes
+from fused_xent._inputs.outputs import check_out
+from fused_xent._inputs.tensors import Data, is_jax, mark_written, on_gpu
+from fused_xent._spec.checks import FINITE, check_number
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.reduction import PER_ROW, Reduction
+from fused_xent.torch import _triton
+from fused_xent.torch._call import Call, Targets, check_floats, loss_type
+from fused_xent.torch._chunks import Layer, Plan, sweep
+from fused_xent.torch._dlpack import as_tensor, in_library_of, is_reversed, outline
+
+_NO_OPTIONS: Final = Call(CrossEntropy(), PER_ROW, -1, {})
+
+
+def _read_logits(name: str, given: Data) -> Tensor:
+    logits = as_tensor(name, given)
+    check_floats(name, logits)
+    if reason := _triton.why_unavailable(logits.device):
+        raise ValueError(f"{name} on {logits.device} cannot run on Triton: {reason}")
+    return logits
+
+
+class Arrays:
+    """The arguments of a loss, as tensors on the logits' device."""
+
+    def __init__(
+        self, logits: Data, targets: Data, weight: Data, sample_weight: Data, name: str = "logits"
+    ) -> None:
+        self._given, self._x = logits, _read_logits(name, logits)
+        self._targets = Targets(
+            self._tensor("targets", targets),
+            None if weight is None else self._tensor("weight", weight),
+            None if sample_weight is None else self._tensor("sample_weight", sample_weight),
+        )
+
+    def _tensor(self, name: str, value: Data) -> Tensor:
+        return as_tensor(name, value, self._x.device)
+
+    def _unread(self, name: str, value: Data) -> Tensor | None:
+        """A number on a GPU stays there, since reading it would stall the device."""
+        if not on_gpu(value):
+            return None
+        if value.ndim:
+            raise ValueError(f"{name} must be one number, got shape {tuple(value.shape)}")
+        return as_tensor(name, value).to(self._x.device)
+
+    def _call(self, loss: CrossEntropy, axis: int, reduction: str, normalizer: Data) -> Call:
+        if (unread := self._unread("normalizer", normalizer)) is None:
+            return Call(loss, Reduction(reduction, normalizer), axis, {})
+        return Call(loss, Reduction(reduction, 1.0), axis, {"normalizer": unread})
+
+    def _scale(self, grad_scale: Data) -> Tensor | float:
+        unread = self._unread("grad_scale", grad_scale)
+        return check_number("grad_scale", grad_scale, FINITE) if unread is None else unread
+
+    def _check_out(self, out: Data) -> Tensor:
+        is_host_array = isinstance(out, np.ndarray) and not on_gpu(self._given)
+        if is_jax(out) or not (is_host_array or on_gpu(out) or type(out) is type(self._given)):
+            raise TypeError(f"out must be a writable array on {self._x.device}, got {type(out)}")
+        if isinstance(out, Tensor) and out.is_neg():
+            raise ValueError("out must be plain memory, got a tensor with the negative bit set")
+        tensor = self._tensor("out", out)
+        inputs = zip(
+            ("logits", "targets", "weight", "sample_weight"), (self._x, *self._targets), strict=True
+        )
+        outlines = {name: outline(t) for name, t in inputs if t is not None}
+        check_out(out if is_host_array else outline(tensor), outline(self._x), outlines)
+        return tensor
+
+    def loss(self, loss: CrossEntropy, axis: int, reduction: str, normalizer: Data) -> Data:
+        call = self._call(loss, axis, reduction, normalizer)
+        return in_library_of(self._given, _triton.evaluate(self._x, self._targets, call)[0])
+
+    def fused(
+        self,
+        loss: CrossEntropy,
+        axis: int,
+        reduction: str,
+        normalizer: Data,
+        grad_scale: Data,
+        extras: tuple[str, ...],
+        out: Data,
+    ) -> Result:
+        call, scale = self._call(loss, axis, reduction, normalizer), self._scale(grad_scale)
+        grad = torch.empty_like(self._x) if out is None else self._check_out(out)
+        value, kept, found = _triton.evaluate(self._x, self._targets, call, extras)
+        if "hessian" in extras:
+            found["hessian"] = torch.empty_like(self._x)
+        _triton.write(self._x, self._targets, call, kept, grad, scale, found.get("hessian"))
+        if out is None:
+            out = in_library_of(self._given, grad)
+        elif is_reversed(out):
+            out[...] = in_library_of(out, grad)
+        else:
+            mark_written(out)
+        result = Result((in_library_of(self._given, value), out))
+        vars(result).update({name: in_library_of(self._given, t) for name, t in found.items()})
+        return result
+
+    def linear(
+        self,
+        linear_weight: Data,
+        linear_bias: Data,
+        loss: CrossEntropy,
+        reduction: str,
+        normalizer: Data,
+        grad_scale: Data,
+        chunk_size: int | None,
+    ) -> list[Data]:
+        def parameter(name: str, value: Data) -> Tensor:
+            tensor = self._tensor(name, value)
+            return tensor if tensor.is_floating_point() else tensor.double()
+
+        bias = None if linear_bias is None else parameter("linear_bias", linear_bias)
+        layer = Layer(self._x, parameter("linear_weight", linear_weight), bias)
+        dtype = torch.promote_types(layer.input.dtype, layer.weight.dtype)
+        plan = Plan(dtype, chunk_size, Layer._fields[: 2 if bias is None else 3])
+        call = self._call(loss, -1, reduction, normalizer)
+        wide = layer._replace(input=self._x.to(dtype))
+        value, _, gradients = sweep(wide, self._targets, call, plan, self._scale(grad_scale))
+        return [in_library_of(self._given, value)] + [
+            None if t is None or grad is None else in_library_of(self._given, grad.to(t.dtype))
+            for t, grad in zip(layer, gradients, strict=True)
+        ]
+
+
+def _join_classes(name: str, x: Tensor, axis: Axis) -> tuple[Tensor, list[int], tuple[int, ...]]:
+    """Return `x` with its class axes as the last one, the order of its axes, and the class axes."""
+    if not x.ndim and axis is not None:
+        raise ValueError(f"{name} must have a class axis, got a scalar")
+    axes = class_axes(axis, x.ndim)
+    batch = [i for i in range(x.ndim) if i not in axes]
+    order = batch + sorted(axes, key=lambda i: -x.stride()[i])
+    shape = *(x.shape[i] for i in batch), math.prod(x.shape[i] for i in axes)
+    return x.permute(order).reshape(Axes(name, shape, -1).shape), order, axes
+
+
+def normalise(given: Data, axis: Axis, form: SoftmaxForm) -> Data:
+    x = _read_logits("x", given)
+    rows, order, _ = _join_classes("x", x, axis)
+    stages, out = _triton.stages(rows, None, _NO_OPTIONS, form=form), torch.empty_like(rows)
+    stages.write(stages.finish(stages.measure(), per_row=True)[1], True, out)
+    out = out.reshape([x.shape[i] for i in order]).permute(np.argsort(order).tolist())
+    return in_library_of(given, out)
+
+
+def logsumexp(given: Data, axis: Axis, keepdims: bool) -> Data:
+    x = _read_logits("x", given)
+    rows, _, axes = _join_classes("x", x, axis)
+    stages = _triton.stages(rows, None, _NO_OPTIONS, ("logsumexp",), "logsumexp")
+    found = stages.finish(stages.measure(), per_row=True)[2]["logsumexp"]
+    shape = [1 if i in axes else length for i, length in enumerate(x.shape)]
+    return in_library_of(given, found.reshape(shape) if keepdims else found)
+
+
+def entropy(given: Data, axis: Axis, unit: float) -> Data:
+    """A negative value cannot raise without stalling the device, so it gives NaN."""
+    p = _read_logits("p", given)
+    logits = _join_classes("p", p, axis)[0].to(torch.float64, copy=True)
+    stages = _triton.stages(logits.log_(), None, _NO_OPTIONS, ("entropy",), "softmax")
+    nats = stages.finish(stages.measure(), per_row=True)[2]["entropy"]
+    return in_library_of(given, (nats / unit).to(loss_type(p)))

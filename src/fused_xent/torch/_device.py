@@ -1,0 +1,45 @@
+"""A call off the CPU: on Triton if that can serve it, and else in torch operations."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from fused_xent.torch import _formulas, _operations, _private, _triton
+from fused_xent.torch._call import Call, Targets
+
+# What a forward pass leaves for the backward pass.
+Kept: TypeAlias = Sequence[Tensor | None]
+
+
+def has_triton(logits: Tensor, call: Call) -> bool:
+    """Of the numbers on a device, its kernels read only the normalizer."""
+    is_read = all(name == "normalizer" or t.is_cpu for name, t in call.unread.items())
+    return is_read and _triton.serves(logits.device)
+
+
+def evaluate(
+    logits: Tensor, targets: Targets, call: Call, with_entropy: bool
+) -> tuple[Tensor, Tensor | None, Kept]:
+    if has_triton(logits, call):
+        loss, kept, extras = _triton.evaluate(logits, targets, call, ("entropy",) * with_entropy)
+        return loss, extras.get("entropy"), [kept]
+    with torch.no_grad(), _private.without_autocast():
+        entropy = _formulas.entropy(logits, call).contiguous() if with_entropy else None
+        loss, saved = _operations.evaluate(logits, targets, call)
+        return loss, entropy, saved
+
+
+def write(
+    logits: Tensor, targets: Targets, call: Call, kept: Kept, grad: Tensor, upstream: Tensor | float
+) -> None:
+    on_triton = has_triton(logits, call)
+    # An operator passes on the one tensor that Triton keeps, and nothing of torch operations.
+    if len(kept) < (1 if on_triton else 2):
+        kept = evaluate(logits, targets, call, False)[2]
+    if on_triton:
+        assert kept[0] is not None
+        return _triton.write(logits, targets, call, kept[0], grad, upstream)
+    with torch.no_grad(), _private.without_autocast():
+        return _operations.write(logits, call, kept, grad, upstream)

@@ -1,0 +1,136 @@
+"""The kernel under `torch.func`, and where targets, row weights or a normalizer require grad.
+
+It gives each row's loss and its first derivative. Autograd derives the weighting and the reduction
+around those, and a second derivative comes from the formulas.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_xent._inputs.axes import Axes
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.reduction import PER_ROW
+from fused_xent.torch import _formulas, _kernel, _labels, _private
+from fused_xent.torch._call import Call, Targets, loss_type
+
+
+def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:
+    rows = _labels.scan(Axes("input", tuple(logits.shape), call.axis), targets, call)
+    target = rows.probabilities
+    if target is None:
+        target = targets.target.detach().reshape(rows.row_weight.shape)
+    is_empty = rows.divisor == 0
+    scale = rows.row_weight / _labels.nan_if_infinite(rows.divisor.masked_fill(is_empty, 1))
+    scale = scale.masked_fill(is_empty, 0)
+    # The kernel applies the scale, so that a weight of any size cancels before it rounds. A row
+    # of weight 0 is still evaluated, for the derivative with respect to that weight.
+    applied = scale.detach() * (1 if call.reduction.per_row else scale.numel())
+    applied = applied.masked_fill(applied == 0, 1)
+    losses = _Losses.apply(logits.movedim(call.axis, -1), target, applied, rows.weight, call.loss)  # type: ignore[no-untyped-call]
+    dropped = (rows.row_weight == 0) | is_empty
+    losses = losses.masked_fill(dropped & ~losses.isfinite(), 0) * torch.where(
+        dropped & scale.isnan(), 0, scale / applied
+    )
+    if not call.reduction.per_row:
+        losses = losses.sum() + torch.where(is_empty, math.nan, 0)
+    return losses.to(loss_type(logits))  # type: ignore[no-any-return]
+
+
+def _call(loss: CrossEntropy) -> Call:
+    return Call(loss, PER_ROW, -1, {})
+
+
+def _batched(
+    function: Any, size: int, axes: tuple[int | None, ...], *inputs: Any
+) -> tuple[Any, int]:
+    """The rule for vmap: its axis is one more batch axis. The last two inputs have no rows."""
+    per_row = [
+        t.expand(size, *t.shape) if axis is None else t.movedim(axis, 0)
+        for t, axis in zip(inputs[:-2], axes, strict=False)
+    ]
+    return function.apply(*per_row, *inputs[-2:]), 0
+
+
+def _gradient_by_formulas(
+    upstream: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    loss: CrossEntropy,
+) -> Tensor:
+    # As in the kernel, a row without an upstream gradient gets none, whatever it holds.
+    unused = (upstream == 0) & ~_Losses.apply(
+        logits.detach(), target.detach(), scale, weight, loss
+    ).isfinite()  # type: ignore[no-untyped-call]
+    targets = Targets(target, weight, scale.masked_fill(unused, 0))
+    losses = functools.partial(_formulas.loss, targets=targets, call=_call(loss))
+    return torch.func.vjp(losses, logits)[1](upstream)[0]  # type: ignore[no-any-return]
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        logits: Tensor, target: Tensor, scale: Tensor, weight: Tensor | None, loss: CrossEntropy
+    ) -> Tensor:
+        return _kernel.evaluate(logits, Targets(target, weight, scale), _call(loss))[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:-1])
+        ctx.loss = inputs[-1]
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
+        return _batched(_Losses, info.batch_size, axes, *inputs)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        logits, target, scale, weight = ctx.saved_tensors
+        grad_logits = grad_target = None
+        if ctx.needs_input_grad[0] and _private.is_batched_gradient(upstream):
+            grad_logits = _formulas.gradient(
+                upstream, logits, Targets(target, weight, scale), _call(ctx.loss)
+            )
+        elif ctx.needs_input_grad[0]:
+            run = _Gradient.apply if _private.has_only_reverse_mode() else _gradient_by_formulas
+            grad_logits = run(upstream, logits, target, scale, weight, ctx.loss)
+        if ctx.needs_input_grad[1]:
+            targets = Targets(target, weight, upstream * scale)
+            grad_target = _formulas.probabilities_gradient(logits, targets, _call(ctx.loss))
+        return grad_logits, grad_target, None, None, None
+
+
+class _Gradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        upstream: Tensor,
+        logits: Tensor,
+        target: Tensor,
+        scale: Tensor,
+        weight: Tensor | None,
+        loss: CrossEntropy,
+    ) -> Tensor:
+        targets = Targets(target, weight, scale * _private.with_memory(upstream))
+        grad = _kernel.with_huge_pages(torch.empty_like(logits))
+        _kernel.evaluate(logits, targets, _call(loss), grad)
+        return grad
+
+    setup_context = _Losses.setup_context
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
+        return _batched(_Gradient, info.batch_size, axes, *inputs)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, 3 if ctx.needs_input_grad[2] else 2
+
+        def gradient(*first: Tensor) -> Tensor:
+            return _gradient_by_formulas(*first, *saved[count:], ctx.loss)  # type: ignore[call-arg, arg-type]
+
+        return *torch.func.vjp(gradient, *saved[:count])[1](cotangent), *[None] * (6 - count)

@@ -1,0 +1,118 @@
+"""Runs the Triton kernels on a GPU if there is one, and else in Triton's interpreter."""
+
+import contextlib
+import importlib.util
+import itertools
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fused_xent
+from fused_xent._inputs.tensors import to_library_of, view_of_torch
+from support import BFLOAT16
+
+HAS_GPU = bool(importlib.util.find_spec("torch")) and __import__("torch").cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+
+
+def pytest_collection_modifyitems(config, items):
+    """These are not skips, which `--no-skips` would take for a missing package."""
+
+    def is_left_out(item):
+        if HAS_GPU or not item.path.is_relative_to(Path(__file__).parent):
+            return False
+        is_slow = _is_slow_to_interpret(item) and not config.getoption("--interpret-all")
+        return is_slow or item.get_closest_marker("hardware")
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = itertools.filterfalse(is_left_out, items)
+
+
+def _is_slow_to_interpret(item):
+    """Each tile takes tens of milliseconds, so the long rows' edges are tried in one type."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    if item.cls is None:
+        return "halves" in item.name
+    return given["width"] == 17 or (
+        given["width"] > 1000 and given.get("dtype") not in (None, BFLOAT16)
+    )
+
+
+@pytest.fixture
+def device(monkeypatch):
+    pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    if HAS_GPU:
+        yield "cuda"
+        return
+    from triton.language import standard
+    from triton.runtime import interpreter
+
+    # The interpreter patches the language again for each inner function, which doubles its time.
+    standard_library = interpreter._patch_lang(standard.zeros.fn)
+    inner = interpreter.InterpretedFunction
+    monkeypatch.setattr(inner, "__call__", lambda self, *a, **k: self.rewrite()(*a, **k))
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN")
+        yield "cpu"
+    standard_library.restore()
+
+
+@pytest.fixture(params=["triton", "operations"])
+def accelerator(request, device, monkeypatch):
+    """A device for the torch adapter, with Triton or without. CPU tensors can pass for its own."""
+    import torch
+
+    from fused_xent.torch import _triton
+
+    if request.param == "operations" or not HAS_GPU:
+        monkeypatch.setattr(_triton, "serves", lambda _: request.param == "triton")
+    if not HAS_GPU:
+        # The numbers that a compiled call packs are on the CPU on any device.
+        is_number = property(lambda t: t.ndim == 0 and t.dtype == torch.float64)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", is_number, raising=False)
+        monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
+        monkeypatch.setattr(torch.cuda, "device_of", lambda _: contextlib.nullcontext())
+    return device
+
+
+@pytest.fixture
+def xent(device):
+    """`fused_softmax_xent` for NumPy arrays, by way of device tensors with the same strides."""
+    import torch
+
+    def send(array):
+        if not isinstance(array, np.ndarray):
+            return array
+        host = to_library_of(torch.empty(0), array.copy("K"))
+        strides = [abs(step) // array.itemsize for step in array.strides]
+        if 0 in strides or array.size == 0:
+            return host.to(device)
+        offset = array.ctypes.data % 16 // array.itemsize
+        size = (
+            offset + 1 + sum((n - 1) * step for n, step in zip(array.shape, strides, strict=True))
+        )
+        return (
+            host.new_zeros(size, device=device).as_strided(array.shape, strides, offset).copy_(host)
+        )
+
+    def fetch(tensor):
+        return view_of_torch(tensor.cpu())[()]
+
+    def call(logits, targets, out=None, **options):
+        x = send(logits)
+        options = {name: send(value) for name, value in options.items()}
+        found = fused_xent.fused_softmax_xent(
+            x, send(targets), out=x if out is logits else send(out), **options, backend="triton"
+        )
+        if out is not None:
+            out[...] = fetch(found.grad)
+        result = fused_xent.Result((fetch(found.loss), fetch(found.grad) if out is None else out))
+        vars(result).update({name: fetch(value) for name, value in vars(found).items()})
+        return result
+
+    return call

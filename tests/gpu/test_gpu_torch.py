@@ -1,0 +1,295 @@
+"""The torch adapter off the CPU, with Triton and without; and what needs a real GPU."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import fused_xent
+from random_problems import check_linear_problem, hard_problem, seeded
+from support import assert_rows_close, assert_values_close, check, run_python
+
+torch = pytest.importorskip("torch")
+
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import test_accuracy
+import test_random_torch
+from fused_xent._backends.protocol import Shard
+from fused_xent._inputs.tensors import to_library_of, view_of_torch
+from fused_xent.torch import _triton, cross_entropy, linear_cross_entropy, token_log_probs
+from torch_models import eager, transformed
+
+
+def problem(device, rows=6, classes=300):
+    torch.manual_seed(0)
+    x = torch.randn(rows, classes, device=device, requires_grad=True)
+    return x, torch.randint(classes, (rows,), device=device)
+
+
+def with_gradients(loss, *inputs):
+    upstream = torch.arange(2.0, 2 + loss.numel()).to(loss).view_as(loss)
+    return loss, torch.autograd.grad(loss, inputs, upstream, retain_graph=True)
+
+
+def on(device, way):
+    def run(model, *inputs, upstream):
+        model.options = {
+            name: value.to(device) if torch.is_tensor(value) else value
+            for name, value in model.options.items()
+        }
+        inputs = (t if t is None else t.to(device) for t in inputs)
+        return [t.cpu() for t in way(model.to(device), *inputs, upstream=upstream)]
+
+    return run
+
+
+def seeds(device):
+    return range(40 if _triton.serves(torch.device(device)) else 600)
+
+
+@pytest.mark.parametrize("way", [eager, transformed])
+def test_random_problems(accelerator, way):
+    for seed in seeds(accelerator):
+        with seeded(seed) as rng:
+            logits, targets, options = hard_problem(rng)
+            options.pop("extras", None)
+            options["grad_scale"] = test_random_torch.random_upstream(rng)
+            call = functools.partial(test_random_torch.xent, on(accelerator, way), False)
+            check(call, logits, targets, **options)
+
+
+def test_random_linear_problems(accelerator):
+    for seed in seeds(accelerator)[::2]:
+        with seeded(seed) as rng:
+            call = functools.partial(test_random_torch.linear_xent, on(accelerator, eager), False)
+            check_linear_problem(call, rng, grad_scale=test_random_torch.random_upstream(rng))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7}, {"label_smoothing": 1e-9}], ids=str)
+def test_confident_rows_are_relatively_exact(accelerator, dtype, one_hot, options):
+    logits, labels = test_accuracy.hard_rows(70, np.dtype(dtype), options.get("temperature", 1))
+    targets = np.eye(70)[labels] if one_hot else labels
+    call = functools.partial(test_random_torch.xent, on(accelerator, eager), False, grad_scale=1)
+    got = call(logits, targets, reduction="none", **options)
+    want = fused_xent.fused_softmax_xent(logits.astype(float), labels, reduction="none", **options)
+    relative, flushed = test_accuracy.bounds(logits.dtype)
+    assert_values_close(got.loss, want.loss, relative, 70 * flushed)
+    assert_rows_close(got.grad, want.grad, relative, 70 * flushed)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autograd_twice(accelerator, reduction, compiled):
+    x, y = problem(accelerator)
+    y[0], before, function = -100, x.detach().clone(), cross_entropy
+    if compiled:
+        torch.compiler.reset()
+        function = torch.compile(cross_entropy, fullgraph=True, backend="aot_eager")
+    weight = torch.rand(300, device=accelerator)
+    options = {"weight": weight, "reduction": reduction, "label_smoothing": 0.1}
+    got, want = (f(x, y, **options) for f in (function, F.cross_entropy))
+    for _ in range(1 if compiled else 2):
+        assert_close(with_gradients(got, x), with_gradients(want, x))
+    assert_close(x, before, rtol=0, atol=0)
+
+
+def test_numbers_on_the_device_and_token_log_probs(accelerator):
+    x, y = problem(accelerator)
+    count, temperature = (torch.tensor(number, device=accelerator) for number in (7, 2.0))
+    for options in {}, {"temperature": temperature}:
+        want = F.cross_entropy(x / options.get("temperature", 1), y, reduction="sum") / 7
+        got = cross_entropy(x, y, normalizer=count, **options)
+        assert_close(with_gradients(got, x), with_gradients(want, x))
+    want = torch.distributions.Categorical(logits=x)
+    assert_close(token_log_probs(x, y, return_entropy=True), (want.log_prob(y), want.entropy()))
+
+
+def test_a_bad_label_gives_nan(accelerator):
+    (x, _), y = problem(accelerator, 2, 5), torch.tensor([5, 1], device=accelerator)
+    loss, (grad,) = with_gradients(cross_entropy(x, y), x)
+    assert loss.isnan()
+    assert grad[0].isnan().all()
+    assert grad[1].isfinite().all()
+    assert linear_cross_entropy(x, x, y).isnan()
+
+
+@pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
+def test_the_backward_pass_only_writes(accelerator, monkeypatch):
+    from fused_xent._backends import triton as backend
+
+    launches, launch = [], backend._launch
+    monkeypatch.setattr(backend, "_launch", lambda k, *a: (launches.append(k), launch(k, *a)))
+    x, y = problem(accelerator)
+    for function in cross_entropy, torch.compile(cross_entropy, backend="aot_eager"):
+        loss = function(x, y)
+        launches.clear()
+        loss.backward()
+        assert launches == [backend.write.write]
+
+
+@pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
+def test_shards_of_one_rank_and_of_three(accelerator, monkeypatch):
+    """Each rank's call is made twice: first to learn what it sends, then with what all sent."""
+    x, y = problem(accelerator)
+    x.data[0, :7], y[0], y[1] = -torch.inf, 9, -100
+    weight, q = torch.rand(300, device=accelerator), x.detach().softmax(-1)
+    for targets, smoothing in (y, 0), (y[1:], 0.1), (q, 0):
+        logits = x[-len(targets) :]
+        want = cross_entropy(logits, targets, weight, label_smoothing=smoothing, z_loss=0.1)
+        sent, shards = [], [slice(0, 7), slice(7, 8), slice(8, 300)]
+
+        def gather(own, _, sent=sent):
+            sent.append(own)
+            return torch.stack(sent[:3])
+
+        monkeypatch.setattr(_triton, "all_gather", gather)
+        for turn, own in enumerate(2 * shards):
+            monkeypatch.setattr(
+                "fused_xent.torch._loss.with_shard",
+                lambda *a, own=own: a[-1]._replace(group=a[0], shard=Shard(own.start, 300)),
+            )
+            local = targets[:, own] if targets.ndim == 2 else targets
+            got = cross_entropy(
+                logits[:, own],
+                local,
+                weight,
+                label_smoothing=smoothing,
+                z_loss=0.1,
+                process_group=1,
+            )
+            if turn >= 3:
+                assert_close(got, want)
+                assert_close(*(with_gradients(t, x)[1][0][:, own] for t in (got, want)))
+
+
+@pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
+def test_the_array_calls_take_this_way_by_default(accelerator):
+    x, y = problem(accelerator)
+    x, count = x.detach(), torch.tensor(4, device=accelerator)
+    want = fused_xent.fused_softmax_xent(*(view_of_torch(t.cpu()) for t in (x, y)), reduction="sum")
+    got = fused_xent.fused_softmax_xent(x, y, normalizer=count, grad_scale=count)
+    np.testing.assert_allclose(4 * got.loss.item(), want.loss, 1e-5)
+    assert_rows_close(view_of_torch(got.grad.cpu()), want.grad, 1e-5)
+    assert fused_xent.cross_entropy(x, y, normalizer=4) == got.loss
+    assert_close(fused_xent.entropy(x.exp()), torch.distributions.Categorical(logits=x).entropy())
+
+    with pytest.raises(ValueError, match="detach"):
+        fused_xent.cross_entropy(x.clone().requires_grad_(), y)
+    with pytest.raises(ValueError, match="out overlaps logits"):
+        fused_xent.fused_softmax_xent(x[1:], y[1:], out=x[:-1])
+    with pytest.raises(TypeError, match="out must have the gradient's type"):
+        fused_xent.fused_softmax_xent(x, y, out=x.half())
+    with pytest.raises(ValueError, match="backend must be None or 'triton'"):
+        fused_xent.cross_entropy(x, y, backend="cpp")
+    with pytest.raises(TypeError, match="targets must be on the CPU"):
+        fused_xent.cross_entropy(np.zeros((6, 300)), y)
+
+
+@pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
+def test_the_linear_array_call(accelerator):
+    def call(*operands, **options):
+        def send(a):
+            is_array = isinstance(a, np.ndarray)
+            return to_library_of(torch.empty(0), a.copy()).to(accelerator) if is_array else a
+
+        found = fused_xent.fused_linear_xent(
+            *map(send, operands), **{name: send(value) for name, value in options.items()}
+        )
+        return [t if t is None else view_of_torch(t.cpu()) for t in found]
+
+    for seed in range(12):
+        with seeded(seed) as rng:
+            check_linear_problem(call, rng)
+
+
+class Foreign:
+    """A GPU array of some other library, which offers DLPack and nothing else."""
+
+    def __init__(self, tensor):
+        self.tensor, self.device = tensor, tensor.device
+
+    def __dlpack__(self, stream=None, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+    def __array__(self, *_, **__):
+        raise AssertionError("it was copied to the host")
+
+
+def from_dlpack(tensor):
+    return Foreign(tensor)
+
+
+@pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
+def test_other_libraries_come_through_dlpack(accelerator, monkeypatch):
+    monkeypatch.setattr("fused_xent._inputs.tensors._HOST_MEMORY", ())
+    x, y = problem(accelerator)
+    want, logits = fused_xent.fused_softmax_xent(x.detach(), y), Foreign(x.detach().clone())
+    assert_close(fused_xent.fused_softmax_xent(logits, Foreign(y)).grad.tensor, want.grad)
+    loss, grad = fused_xent.fused_softmax_xent(logits, Foreign(y), out=logits)
+    assert grad is logits
+    assert_close((loss.tensor, logits.tensor), tuple(want))
+
+
+def test_without_a_working_triton_there_is_one_warning_and_the_cpu_never_imports_it():
+    done = run_python("""
+        import sys, warnings, torch
+        from fused_xent.torch import _triton, cross_entropy
+        cross_entropy(torch.zeros(1, 2, requires_grad=True), torch.tensor([0])).backward()
+        assert "triton" not in sys.modules
+        sys.modules["triton"] = None
+        warnings.simplefilter("always")
+        assert not any(_triton.serves(torch.device("cuda", 0)) for _ in range(2))
+    """)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("computes with torch operations, because Triton fails") == 1
+
+
+@pytest.mark.hardware
+def test_a_captured_graph_on_a_side_stream(device):
+    x, y = problem(device, 64, 50257)
+    x, graph = x.detach(), torch.cuda.CUDAGraph()
+    call = functools.partial(fused_xent.fused_softmax_xent, x, y, normalizer=64, temperature=0.7)
+    call()
+    with torch.cuda.graph(graph):
+        captured = call()
+    x.mul_(2)
+    graph.replay()
+    assert_close(tuple(captured), tuple(call()), rtol=0, atol=0)
+
+
+@pytest.mark.hardware
+def test_no_synchronisation(accelerator):
+    x, y = problem(accelerator)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = cross_entropy(x, y, normalizer=(y >= 0).sum()) + cross_entropy(x, y, normalizer=3)
+        (loss + linear_cross_entropy(x, x, y % 6, normalizer=3)).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.isfinite().all()
+
+
+@pytest.mark.hardware
+def test_more_than_2_to_the_31_elements(device):
+    x, y = problem(device, 2, 2**16)
+    logits = x.detach().half().repeat(2**14 + 1, 1)
+    want = fused_xent.fused_softmax_xent(logits[:2], y, reduction="none").grad
+    fused_xent.fused_softmax_xent(logits, y.repeat(2**14 + 1), reduction="none", out=logits)
+    assert_close(logits[-2:], want, rtol=0, atol=0)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_cupy_and_jax(device, library):
+    xp, x = pytest.importorskip(library), np.random.default_rng(0).random((5, 40), np.float32)
+    got = fused_xent.fused_softmax_xent(xp.asarray(x)[:, ::-1], xp.arange(5))
+    assert type(got.grad) is type(xp.asarray(x))
+    want = fused_xent.fused_softmax_xent(x[:, ::-1], range(5)).grad
+    assert_rows_close(torch.from_dlpack(got.grad).cpu().numpy(), want, 1e-5)
