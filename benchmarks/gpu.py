@@ -1,4 +1,4 @@
-"""Times the CUDA backend with device events, beside a copy, torch and Liger, and prints a table."""
+"""Times the Triton backend with device events, beside a copy, torch and Liger, and prints a table."""
 
 import contextlib
 import statistics
@@ -15,7 +15,10 @@ SHAPES = [
         (torch.bfloat16, *shape)
         for shape in [(8192, 32000), (8192, 50257), (8192, 128256), (4096, 262144)]
     ),
-    *((torch.float32, *shape) for shape in [(65536, 1000), (8192, 128256)]),
+    *(
+        (torch.float32, *shape)
+        for shape in [(256, 10), (1048576, 10), (65536, 1000), (8192, 128256)]
+    ),
 ]
 
 
@@ -71,7 +74,9 @@ def time_loss(dtype: torch.dtype, rows: int, classes: int) -> None:
             rtol=0.2,
             atol=1e-2 / rows,
         )
-        report(name, lambda f=function, leaf=leaf: torch.autograd.grad(f(leaf, y), leaf), copy)
+        time = report(name, lambda f=function, x=leaf: torch.autograd.grad(f(x, y), x), copy)
+        if function is cross_entropy:  # It reads twice and writes once, and a copy does each once.
+            print(f"  {'':26}{1.5 * copy / time:9.0%} of a copy's bandwidth")
 
 
 def time_linear(tokens: int = 8192, hidden: int = 4096, classes: int = 128256) -> None:

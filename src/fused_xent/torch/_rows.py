@@ -92,6 +92,10 @@ class _Losses(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, target, scale, weight = ctx.saved_tensors
         grad_logits = grad_target = None
+        # This comes first, so that its temporaries are gone before the other gradient is made.
+        if ctx.needs_input_grad[1]:
+            targets = Targets(target, weight, upstream * scale)
+            grad_target = _formulas.probabilities_gradient(logits, targets, _call(ctx.loss))
         if ctx.needs_input_grad[0] and _private.is_batched_gradient(upstream):
             grad_logits = _formulas.gradient(
                 upstream, logits, Targets(target, weight, scale), _call(ctx.loss)
@@ -99,9 +103,6 @@ class _Losses(torch.autograd.Function):
         elif ctx.needs_input_grad[0]:
             run = _Gradient.apply if _private.has_only_reverse_mode() else _gradient_by_formulas
             grad_logits = run(upstream, logits, target, scale, weight, ctx.loss)
-        if ctx.needs_input_grad[1]:
-            targets = Targets(target, weight, upstream * scale)
-            grad_target = _formulas.probabilities_gradient(logits, targets, _call(ctx.loss))
         return grad_logits, grad_target, None, None, None
 
 
