@@ -1,4 +1,4 @@
-"""Times the Triton backend with device events, beside a copy, torch and Liger, and prints a table."""
+"""Times the Triton backend with device events, beside a copy, torch and Liger."""
 
 import contextlib
 import statistics

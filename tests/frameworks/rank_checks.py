@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing import assert_close
 
 from fused_xent.torch import _formulas, cross_entropy, linear_cross_entropy
@@ -154,6 +155,27 @@ def check_dtensor():
         )
 
 
+def check_class_sharded_dtensors_take_one_collective():
+    mesh, logits = init_device_mesh("cpu", (ranks,)), randn(6, 13)
+    labels, q = torch.tensor([0, 12, -100, 4, 7, 3]), torch.rand(6, 13)
+    x = distribute_tensor(logits.detach(), mesh, [Shard(1)]).requires_grad_()
+    spread = [distribute_tensor(t, mesh, [p]) for t, p in [(labels, Replicate()), (q, Shard(1))]]
+    for given, plain in zip([labels, q, *spread], [labels, q] * 2, strict=True):
+        with (
+            loss_parallel(),
+            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        ):
+            got = cross_entropy(x, given, **OPTIONS)
+            (grad,) = torch.autograd.grad(got, x)
+        assert gather.call_count == 1
+        want = cross_entropy(logits, plain, **OPTIONS)
+        assert_close(
+            (got.full_tensor(), grad.full_tensor()), (want, *torch.autograd.grad(want, logits))
+        )
+    with pytest.raises(IndexError):
+        cross_entropy(x, labels + 1)
+
+
 torch.manual_seed(0)
 for case in itertools.product([{}, OPTIONS], ["mean", "none"], [False, True]):
     check_sharded(*case)
@@ -164,5 +186,6 @@ check_the_documented_shards()
 check_first_derivatives_run_on_the_kernel()
 check_the_global_mean_under_ddp()
 check_dtensor()
+check_class_sharded_dtensors_take_one_collective()
 dist.barrier()
 dist.destroy_process_group()

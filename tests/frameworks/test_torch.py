@@ -112,12 +112,12 @@ def test_opcheck(reduction, dtype):
     targets, per_row = (torch.randint(3, (4, 6)), torch.rand(3), None), reduction == "none"
     call = read_call(1, reduction, None, -100, 0.1).pack()
     upstream, ops = torch.rand((4, 6) if per_row else ()), torch.ops.fused_xent
-    torch.library.opcheck(ops.gradient, (upstream, None, x, *targets, *call))
-    torch.library.opcheck(ops.loss, (x.requires_grad_(), *targets, per_row, *call))
+    torch.library.opcheck(ops.gradient.with_numbers, (upstream, None, x, *targets, *call))
+    torch.library.opcheck(ops.loss.with_numbers, (x.requires_grad_(), *targets, per_row, *call))
     layer = (torch.randn(shape).to(dtype).requires_grad_() for shape in [(4, 6, 5), (3, 5), (3,)])
     plan = dtype, 7, "" if per_row else "input weight bias", per_row
     call = read_call(-1, reduction, None, -100, 0.1).pack()
-    torch.library.opcheck(ops.linear, (*layer, *targets, *plan, None, None, *call))
+    torch.library.opcheck(ops.linear.with_numbers, (*layer, *targets, *plan, None, None, *call))
 
 
 def _scaled_in_place(f, x, y):

@@ -65,7 +65,7 @@ def device(monkeypatch):
 @pytest.fixture(params=["triton", "operations"])
 def accelerator(request, device, monkeypatch):
     """A device for the torch adapter, with Triton or without. CPU tensors can pass for its own."""
-    import torch
+    import torch._dynamo  # It notes the attributes of tensors, and must see the real ones.
 
     from fused_xent.torch import _triton
 

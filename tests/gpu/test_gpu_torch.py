@@ -12,6 +12,7 @@ from support import assert_rows_close, assert_values_close, check, run_python
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import test_accuracy
@@ -249,6 +250,75 @@ def test_without_a_working_triton_there_is_one_warning_and_the_cpu_never_imports
     """)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("computes with torch operations, because Triton fails") == 1
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+def test_the_first_call_may_come_from_a_transform_or_a_compiled_function(device):
+    x, y = (t.detach() for t in problem(device))
+    call = functools.partial(fused_xent.cross_entropy, backend="triton")
+    _triton.why_unavailable.cache_clear()
+    assert torch.func.grad(lambda s: s * (not _triton.why_unavailable(x.device)))(x[0, 0]) == 1
+    assert_close(torch.compile(call)(x, y), F.cross_entropy(x, y))
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7}, {"normalizer": 3}], ids=str)
+@pytest.mark.parametrize("linear", [False, True])
+def test_cuda_graphs_are_kept_from_freezing_a_number(linear, options):
+    x, y = problem("cpu")
+
+    def step(x):
+        loss = (
+            linear_cross_entropy(x, x, y % 6, **options)
+            if linear
+            else cross_entropy(x, y, **options)
+        )
+        return torch.autograd.grad(loss, x)
+
+    targets = [node.target for node in make_fx(step)(x).graph.nodes]
+    ours = [t for t in targets if getattr(t, "namespace", None) == "fused_xent"]
+    assert {torch.Tag.cudagraph_unsafe in t.tags for t in ours} == {bool(options)}
+
+
+def test_options_on_the_device_are_exact_in_any_type_and_are_checked_together(accelerator):
+    x, y = problem(accelerator)
+    number = torch.tensor(0.1, dtype=torch.bfloat16, device=accelerator)
+    want = F.cross_entropy(x.double(), y, label_smoothing=number.item())
+    assert_close(cross_entropy(x.double(), y, label_smoothing=number), want, rtol=1e-13, atol=0)
+    for target, smoothing in (x.detach(), 0), (y, 0.1):
+        with pytest.raises(ValueError, match="focal_gamma needs"):
+            cross_entropy(x, target, focal_gamma=number, label_smoothing=smoothing)
+
+
+@pytest.mark.parametrize("weight", [None, torch.ones(3)], ids=["plain", "weighted"])
+def test_the_lowest_finite_logit_under_a_temperature(accelerator, weight):
+    x, y = (
+        torch.tensor([[0, 1, torch.finfo().min]], device=accelerator),
+        torch.tensor([0], device=accelerator),
+    )
+    loss = cross_entropy(
+        x, y, weight if weight is None else weight.to(x), label_smoothing=0.1, temperature=0.7
+    )
+    assert loss.item() == pytest.approx(torch.finfo().max * 0.1 / 3 / 0.7, rel=1e-5)
+
+
+def test_vectors_of_wider_targets_stay_within_their_aligned_bytes(device):
+    from fused_xent._backends.triton.geometry import describe
+
+    logits, memory = torch.zeros(1, 68, device=device).bfloat16(), torch.zeros(80, device=device)
+    for offset, width in (0, 4), (4, 1), (8, 4):
+        tiles = describe(16, True, logits=logits, probabilities=memory[None, offset : offset + 68])[
+            1
+        ]
+        assert tiles["PROBABILITIES_VECTOR"] == width
+
+
+@pytest.mark.hardware
+def test_a_number_may_change_under_cuda_graphs(device):
+    x, y = problem(device)
+    compiled = torch.compile(cross_entropy, mode="reduce-overhead", fullgraph=True)
+    for count in 1.5, 2.5, 3.5, 4.5, 5.5:
+        want = F.cross_entropy(x, y, reduction="sum") / count
+        assert_close(compiled(x.detach(), y, normalizer=count), want)
 
 
 @pytest.mark.hardware

@@ -1,4 +1,7 @@
-"""The array calls of the top level, for arrays on a GPU."""
+"""The array calls of the top level, for arrays on a GPU.
+
+Each is a graph break of torch.compile, which would otherwise try to compile the kernels itself.
+"""
 
 import math
 from typing import Final
@@ -34,6 +37,7 @@ def _read_logits(name: str, given: Data) -> Tensor:
 class Arrays:
     """The arguments of a loss, as tensors on the logits' device."""
 
+    @torch.compiler.disable
     def __init__(
         self, logits: Data, targets: Data, weight: Data, sample_weight: Data, name: str = "logits"
     ) -> None:
@@ -78,10 +82,12 @@ class Arrays:
         check_out(out if is_host_array else outline(tensor), outline(self._x), outlines)
         return tensor
 
+    @torch.compiler.disable
     def loss(self, loss: CrossEntropy, axis: int, reduction: str, normalizer: Data) -> Data:
         call = self._call(loss, axis, reduction, normalizer)
         return in_library_of(self._given, _triton.evaluate(self._x, self._targets, call)[0])
 
+    @torch.compiler.disable
     def fused(
         self,
         loss: CrossEntropy,
@@ -108,6 +114,7 @@ class Arrays:
         vars(result).update({name: in_library_of(self._given, t) for name, t in found.items()})
         return result
 
+    @torch.compiler.disable
     def linear(
         self,
         linear_weight: Data,
@@ -146,6 +153,7 @@ def _join_classes(name: str, x: Tensor, axis: Axis) -> tuple[Tensor, list[int], 
     return x.permute(order).reshape(Axes(name, shape, -1).shape), order, axes
 
 
+@torch.compiler.disable
 def normalise(given: Data, axis: Axis, form: SoftmaxForm) -> Data:
     x = _read_logits("x", given)
     rows, order, _ = _join_classes("x", x, axis)
@@ -155,6 +163,7 @@ def normalise(given: Data, axis: Axis, form: SoftmaxForm) -> Data:
     return in_library_of(given, out)
 
 
+@torch.compiler.disable
 def logsumexp(given: Data, axis: Axis, keepdims: bool) -> Data:
     x = _read_logits("x", given)
     rows, _, axes = _join_classes("x", x, axis)
@@ -164,6 +173,7 @@ def logsumexp(given: Data, axis: Axis, keepdims: bool) -> Data:
     return in_library_of(given, found.reshape(shape) if keepdims else found)
 
 
+@torch.compiler.disable
 def entropy(given: Data, axis: Axis, unit: float) -> Data:
     """A negative value cannot raise without stalling the device, so it gives NaN."""
     p = _read_logits("p", given)

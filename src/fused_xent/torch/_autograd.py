@@ -6,15 +6,15 @@ scales it before it is rounded.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 
 from fused_xent._inputs.axes import Axes
-from fused_xent.torch import _formulas, _kernel, _private, _route, _rows
-from fused_xent.torch._call import PACKED_CALL, Call, Targets, library, loss_type
+from fused_xent.torch import _formulas, _kernel, _operators, _private, _route, _rows
+from fused_xent.torch._call import Call, Targets, loss_type
+from fused_xent.torch._operators import PACKED_CALL, no_gradients
 
 # Up to this size, a second call of the kernel would make us slower than torch. So the gradient of
 # a reduced loss is found on the way forward, and scaled on the way back.
@@ -32,7 +32,8 @@ def evaluate(
             return results if with_entropy else (results, None)
         return _kernel.evaluate(logits, targets, call, with_entropy=with_entropy)[:2]
     if route is _route.OPERATOR:
-        loss, entropy, _ = torch.ops.fused_xent.loss(logits, *targets, with_entropy, *call.pack())
+        operands = logits, *targets, with_entropy
+        loss, entropy, _ = _operators.run(torch.ops.fused_xent.loss, operands, call.pack())
         return loss, entropy if with_entropy else None
     entropy = _formulas.entropy(logits, call) if with_entropy else None
     return (_rows if route is _route.ROWS else _formulas).loss(logits, targets, call), entropy
@@ -52,8 +53,8 @@ def _backward(
     if route is _route.FORMULAS:
         return _formulas.gradient(upstream, logits, targets, call)
     if route is _route.OPERATOR:
-        rows = kept[0] if len(kept) == 1 else None
-        return torch.ops.fused_xent.gradient(upstream, rows, logits, *targets, *call.pack())
+        operands = upstream, kept[0] if len(kept) == 1 else None, logits, *targets
+        return _operators.run(torch.ops.fused_xent.gradient, operands, call.pack())
     return _kernel.gradient(upstream, logits, targets, call, kept)
 
 
@@ -154,19 +155,18 @@ def _operator_backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Any, ...
     return grad, *no_gradients(ctx.needs_input_grad[1:])
 
 
-def no_gradients(needs_input_grad: Sequence[Any]) -> list[Any]:
-    return [[None] * len(need) if isinstance(need, list) else None for need in needs_input_grad]
-
-
 _OPERANDS: Final = "Tensor logits, Tensor target, Tensor? weight, Tensor? sample_weight"
-library.define(f"loss({_OPERANDS}, bool with_entropy, {PACKED_CALL}) -> (Tensor, Tensor, Tensor)")
-library.define(f"gradient(Tensor upstream, Tensor? rows, {_OPERANDS}, {PACKED_CALL}) -> Tensor")
-library.impl("loss", _loss_operator, "CompositeExplicitAutograd")
-library.impl("gradient", _gradient_operator, "CompositeExplicitAutograd")
-torch.library.register_fake("fused_xent::loss", _fake_loss, lib=library)
-torch.library.register_fake(
-    "fused_xent::gradient", lambda _, __, logits, *rest: torch.empty_like(logits), lib=library
+_operators.define(
+    "loss",
+    f"({_OPERANDS}, bool with_entropy, {PACKED_CALL}) -> (Tensor, Tensor, Tensor)",
+    _loss_operator,
+    _fake_loss,
+    _operator_backward,
+    _save,
 )
-torch.library.register_autograd(
-    "fused_xent::loss", _operator_backward, setup_context=_save, lib=library
+_operators.define(
+    "gradient",
+    f"(Tensor upstream, Tensor? rows, {_OPERANDS}, {PACKED_CALL}) -> Tensor",
+    _gradient_operator,
+    lambda _, __, logits, *rest: torch.empty_like(logits),
 )

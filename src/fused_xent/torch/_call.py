@@ -24,10 +24,6 @@ _FLOATS: Final = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 LOSS_FIELDS: Final = tuple(field.name for field in dataclasses.fields(CrossEntropy))
 _DEFAULTS: Final = {name: getattr(CrossEntropy, name) for name in RANGES}
 
-library: Final = torch.library.Library("fused_xent", "DEF")
-# How Call.pack() appears in a signature.
-PACKED_CALL: Final = "Tensor[] numbers, str names, int? ignore_index, str reduction, int axis"
-
 
 class Targets(NamedTuple):
     target: Tensor
@@ -55,7 +51,9 @@ class Call(NamedTuple):
 
     def number(self, name: str) -> Any:
         """An option of the loss, as a number or a tensor."""
-        return self.unread[name] if name in self.unread else getattr(self.loss, name)
+        if name not in self.unread:
+            return getattr(self.loss, name)
+        return self.unread[name].to(widest_type(self.unread[name]))
 
     def uses(self, name: str) -> bool:
         """A number that torch.compile keeps symbolic counts as used, which saves it a guard."""
@@ -163,3 +161,8 @@ def read_targets(target: Tensor, weight: Tensor | None, sample_weight: Tensor | 
 
 def loss_type(logits: Tensor) -> torch.dtype:
     return torch.float64 if logits.dtype == torch.float64 else torch.float32
+
+
+def widest_type(tensor: Tensor) -> torch.dtype:
+    """MPS and some other devices have no float64."""
+    return torch.float64 if tensor.device.type in ("cpu", "cuda") else torch.float32

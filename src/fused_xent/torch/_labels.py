@@ -10,7 +10,8 @@ from torch import Tensor
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import as_int64_label
 from fused_xent.torch import _host, _private, _route
-from fused_xent.torch._call import PACKED_CALL, Call, Targets, library
+from fused_xent.torch._call import Call, Targets, widest_type
+from fused_xent.torch._operators import PACKED_CALL, library
 
 
 class Scan(NamedTuple):
@@ -33,7 +34,7 @@ class Scan(NamedTuple):
 def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
     target, classes = targets.target, axes.classes if call.shard is None else call.shard.all_classes
     # Weights may be far outside the range of float32, and still have a mean within it.
-    wide = torch.float64 if target.device.type in ("cpu", "cuda") else torch.float32
+    wide = widest_type(target)
     weight = None if targets.weight is None else targets.weight.to(wide)
     labels = probabilities = given = ignored = valid = None
     if targets.check_shapes(axes, classes):
@@ -56,6 +57,8 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
         call.loss.check_probability_targets()
         probabilities = target.movedim(axes.axis, -1)
         label_weight = row_weight = torch.ones_like(probabilities[..., 0], dtype=wide)
+    if not all(t.is_cpu for t in call.unread.values()) and call.uses("focal_gamma"):
+        _check_focal_unread(call, labels is not None)
     if targets.sample_weight is not None:
         row_weight = targets.sample_weight.reshape(axes.batch_shape).to(wide)
     if ignored is not None:
@@ -80,6 +83,16 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
     elif valid is not None:  # A product lets the NaN into the weight's gradient too.
         label_weight = label_weight * torch.ones_like(label_weight).masked_fill(~valid, math.nan)
     return Scan(labels, probabilities, weight, label_weight, row_weight, divisor)
+
+
+def _check_focal_unread(call: Call, has_labels: bool) -> None:
+    """An option on a device is not read, so it counts as not 0."""
+    is_on = {
+        name: not call.unread[name].is_cpu if name in call.unread else getattr(call.loss, name) != 0
+        for name in ("focal_gamma", "label_smoothing")
+    }
+    if is_on["focal_gamma"] and (is_on["label_smoothing"] or not has_labels):
+        raise ValueError("focal_gamma needs targets that are labels, and no label_smoothing")
 
 
 def weight_unit(weight: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_xent.torch import _autograd, _labels, _private, _route
-from fused_xent.torch._autograd import no_gradients
-from fused_xent.torch._call import PACKED_CALL, Call, Targets, library, loss_type
+from fused_xent.torch import _autograd, _labels, _operators, _private, _route
+from fused_xent.torch._call import Call, Targets, loss_type
 from fused_xent.torch._chunks import Layer, Plan, Sweep, sweep
 from fused_xent.torch._formulas import gradients_of
+from fused_xent.torch._operators import PACKED_CALL, no_gradients
 from fused_xent.torch._products import chunk_type
 
 
@@ -81,10 +81,11 @@ def _scaled(grad: Tensor | None, upstream: Tensor, source: Tensor | None) -> Ten
         return None
     if _route.on_host(upstream) and upstream == 1:
         return grad.data
-    if grad.dtype == source.dtype or grad.is_cpu:
+    if grad.is_cpu:
         return grad.data.mul_(upstream)
-    # On a device, one pass both scales it and rounds it.
-    return torch.mul(grad, upstream, out=torch.empty_like(grad, dtype=source.dtype))
+    # One pass scales and rounds it. Without an axis, a device would round the scale first.
+    out = grad.data if grad.dtype == source.dtype else torch.empty_like(grad, dtype=source.dtype)
+    return torch.mul(grad.data, upstream.reshape(1), out=out)
 
 
 def _backward(ctx: Any, upstream: Tensor, owns_logits: bool) -> Sequence[Tensor | None]:
@@ -99,7 +100,9 @@ def _backward(ctx: Any, upstream: Tensor, owns_logits: bool) -> Sequence[Tensor 
     wanted = tuple(name for name, need in zip(Layer._fields, needs, strict=True) if need)
     again = Plan(plan.dtype, plan.chunk_size, wanted)
     if route is _route.OPERATOR and wanted == plan.gradients:
-        grads = [grad if grad is None else grad * upstream for grad in early]
+        grads = [
+            grad if grad is None else (grad * upstream.reshape(1)).to(grad.dtype) for grad in early
+        ]
     elif route is _route.OPERATOR:
         grads = list(_sweep_as_operator(layer, targets, call, again, upstream, logits).gradients)
     else:
@@ -145,10 +148,8 @@ def _sweep_as_operator(
     kept: Tensor | None = None,
 ) -> Sweep:
     packed_plan = plan.dtype, plan.chunk_size, " ".join(plan.gradients), plan.keeps_logits
-    outputs = torch.ops.fused_xent.linear(
-        *layer, *targets, *packed_plan, upstream, kept, *call.pack()
-    )
-    return _as_sweep(outputs, plan)
+    operands = *layer, *targets, *packed_plan, upstream, kept
+    return _as_sweep(_operators.run(torch.ops.fused_xent.linear, operands, call.pack()), plan)
 
 
 def _as_sweep(outputs: Sequence[Tensor], plan: Plan) -> Sweep:
@@ -219,14 +220,14 @@ def _operator_backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Any, ...]:
     return *grads, *no_gradients(ctx.needs_input_grad[3:])
 
 
-library.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
+_operators.define(
+    "linear",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, "
     "Tensor? sample_weight, ScalarType dtype, SymInt? chunk_size, str gradients, "
     f"bool keeps_logits, Tensor? upstream, Tensor? kept, {PACKED_CALL}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
-library.impl("linear", _operator, "CompositeExplicitAutograd")
-torch.library.register_fake("fused_xent::linear", _fake, lib=library)
-torch.library.register_autograd(
-    "fused_xent::linear", _operator_backward, setup_context=_save_operator, lib=library
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _operator,
+    _fake,
+    _operator_backward,
+    _save_operator,
 )

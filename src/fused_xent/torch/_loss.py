@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
 from fused_xent._inputs.axes import Axes
+from fused_xent.torch import _dtensor
 from fused_xent.torch._autograd import evaluate
 from fused_xent.torch._call import (
     Number,
@@ -48,10 +49,11 @@ def cross_entropy(
     """
     if isinstance(input, Proxy) or (process_group is not None and is_compiling()):
         return call_outside_graph(cross_entropy, input, locals())
-    if reduce is not None and not reduce:
-        reduction = "none"
-    elif size_average is not None or reduce is not None:
-        reduction = "mean" if size_average is None or size_average else "sum"
+    if size_average is not None or reduce is not None:
+        reduction = legacy_reduction(size_average, reduce, reduction)
+    if type(input) is not Tensor and hasattr(input, "__fused_cross_entropy__"):
+        # These are the logits of a patched model, which have not been computed.
+        return input.__fused_cross_entropy__(**locals())  # type: ignore[no-any-return]
     try:
         check_floats("input", input)
         targets = read_targets(target, weight, sample_weight)
@@ -74,7 +76,20 @@ def cross_entropy(
     if process_group is not None:
         find_axes = functools.partial(Axes, "input", tuple(input.shape), axis)
         call = with_shard(process_group, input, find_axes, targets, call)
-    return evaluate(input if type(input) is Tensor else as_plain(input), targets, call)[0]
+    if type(input) is not Tensor:
+        is_distributed = process_group is None and not is_compiling() and _dtensor.is_dtensor(input)
+        if is_distributed and (loss := _dtensor.cross_entropy(input, targets, call)) is not None:
+            return loss
+        input = as_plain(input)
+    return evaluate(input, targets, call)[0]
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
 
 
 def token_log_probs(

@@ -69,7 +69,7 @@ def evaluate(
     if call.uses("softcap"):
         cap = call.number("softcap")
         z = torch.where(z.isinf(), z, (z / cap).tanh_().mul_(cap))
-    offset = None
+    capped, offset = z, None
     if call.uses("temperature"):
         offset = z.amax(axis, keepdim=True)
         z = (z - offset).div_(temperature)
@@ -99,21 +99,23 @@ def evaluate(
         loss = _formulas.product(mass, loss) if may_lack_mass else mass * loss
         mass = mass if gain is None else mass + mass * gain
     a = unit = other_mass = None
+    # These gaps are weighted before the temperature divides them, which could overflow.
+    z, capped_top = capped, z_top if offset is None else offset
     if rows.labels is not None and rows.weight is None and call.uses("label_smoothing"):
         classes, smoothing = z.shape[axis], call.number("label_smoothing")
         unit = torch.full_like(total, 1 / classes) * smoothing
         # A power of two keeps the sum finite, and rounds nothing.
         shrink = 0.5 ** classes.bit_length()
-        gaps = torch.add(z_top * shrink, z, alpha=-shrink).sum(axis, keepdim=True).to(wide)
-        loss = loss + _formulas.product(unit / shrink, gaps) + smoothing * log_total
+        gaps = torch.add(capped_top * shrink, z, alpha=-shrink).sum(axis, keepdim=True).to(wide)
+        loss = loss + _formulas.product(unit / (shrink * temperature), gaps) + smoothing * log_total
         mass, other_mass = mass + unit, unit * (classes - 1)
     elif rows.labels is None or call.uses("label_smoothing"):
         a, unit, at_pivot, other_mass = _masses(z, rows, pivot_at, call)
         # No mass on a masked class gives NaN here. Any other NaN shows in the remaining terms.
-        gap = (z_top - z).mul_(a).nansum(axis, keepdim=True).to(wide) * unit
+        gap = (capped_top - z).mul_(a).nansum(axis, keepdim=True).to(wide) * (unit / temperature)
         loss, mass = loss + gap + (at_pivot + other_mass) * log_total, mass + at_pivot
     if call.uses("z_loss"):
-        lse = z_top + log_total if offset is None else offset.to(wide) / temperature + log_total
+        lse = capped_top.to(wide) / temperature + log_total
         half_mass = call.number("z_loss") * lse
         loss = loss + half_mass * lse
         other_mass = 2 * half_mass if other_mass is None else other_mass + 2 * half_mass

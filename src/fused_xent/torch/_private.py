@@ -1,15 +1,20 @@
 """Every private name of torch that the package uses."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch, _pytree
 
+T = TypeVar("T", bound=Tensor)
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 assert_async = torch._assert_async
 # Whether a gradient comes from `autograd.grad(is_grads_batched=True)`.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
@@ -46,6 +51,31 @@ def with_memory(upstream: Tensor) -> Tensor:
 def without_autocast() -> AbstractContextManager[None]:
     """For every kind of device, even one that `torch.autocast` does not know."""
     return torch._C._DisableAutocast()
+
+
+@contextmanager
+def without_transforms() -> Iterator[None]:
+    """Operations run as they are, under no transform and no dispatch mode."""
+    with torch._C._DisableFuncTorch(), _python_dispatch._disable_current_modes():
+        yield
+
+
+def without_memory(kind: type[T], outline: Tensor, device: torch.device) -> T:
+    """A tensor of a subclass that has the shape, strides and type of `outline`."""
+    make = Tensor._make_wrapper_subclass
+    return make(kind, outline.shape, outline.stride(), dtype=outline.dtype, device=device)
+
+
+def has_hook(module: torch.nn.Module, hook: object) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
+    """By their functions, because a handle would not survive a copy of the module."""
+    for table in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            del table[key]
+            module._forward_hooks_always_called.pop(key, None)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

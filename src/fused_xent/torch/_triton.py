@@ -13,6 +13,7 @@ from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import as_int64_label
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.reduction import SUM
+from fused_xent.torch import _private
 from fused_xent.torch._call import Call, Targets
 from fused_xent.torch._collectives import all_gather
 
@@ -33,9 +34,10 @@ def why_unavailable(device: torch.device) -> str | None:
     try:
         if device.type == "cpu" and not _backend().IS_INTERPRETED:
             return "it takes arrays on the CPU only under TRITON_INTERPRET=1"
-        labels = torch.zeros(1, dtype=torch.int64, device=device)
-        logits = labels.new_zeros(1, 2, dtype=torch.float32)
-        evaluate(logits, Targets(labels), Call(CrossEntropy(), SUM, -1, {}))
+        with _private.without_transforms():  # The answer is kept, whatever the first caller does.
+            labels = torch.zeros(1, dtype=torch.int64, device=device)
+            logits = labels.new_zeros(1, 2, dtype=torch.float32)
+            evaluate(logits, Targets(labels), Call(CrossEntropy(), SUM, -1, {}))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

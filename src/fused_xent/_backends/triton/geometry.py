@@ -49,7 +49,9 @@ def describe(per_thread: int, reduces: bool, **named: Tensor | None) -> tuple[in
     is_across_rows = is_class_major or (reduces and classes < _FEW_CLASSES)
 
     def is_aligned(matrix: Tensor) -> bool:
-        return matrix.stride(-1) == 1 and matrix.data_ptr() % 16 == 0
+        """A wider type has more than 16 bytes beside each of the lead's vectors."""
+        size = 16 * max(1, matrix.itemsize // lead.itemsize)
+        return matrix.stride(-1) == 1 and matrix.data_ptr() % size == 0
 
     vector = 16 // lead.itemsize if is_aligned(lead) and classes >= _FEW_CLASSES else 1
     is_ragged = any(count % vector for count in (classes, *lead_strides))

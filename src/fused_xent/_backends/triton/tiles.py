@@ -115,7 +115,7 @@ def load(
 ) -> tensor:
     """Rows that are not `wanted` are 0, and values outside the classes are undefined.
 
-    A vector at a row's end takes in its neighbours. They share its 16 bytes, and so its page.
+    A vector at a row's end takes in its neighbours. It is aligned, so they share its page.
     """
     mask = wanted & (tile.touched if VECTOR > 1 else tile.inside)
     return widen(tl.load(_addresses(matrix, start, step, tile, VECTOR), mask, 0.0), T)
