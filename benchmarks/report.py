@@ -112,6 +112,7 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
         "small": {"out= / plain": (["out="], "plain"), "focal / plain": (["focal_gamma"], "plain")},
         "shards": {"ratio": (["one rank"], "whole")},
         "calls": speed_up,
+        "patch": speed_up,
         "beyond": speed_up,
         "jax": speed_up,
         "trainers": {"speed-up": (["peer"], OURS)},

@@ -7,13 +7,17 @@ import pytest
 pytest.importorskip("torch")
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_on_gloo_ranks(ranks, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("script", "ranks"), [("rank_checks.py", 2), ("rank_checks.py", 3), ("patch_rank_checks.py", 2)]
+)
+def test_on_gloo_ranks(script, ranks, tmp_path, monkeypatch):
+    if "patch" in script:
+        pytest.importorskip("peft")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command = [
         sys.executable,
-        Path(__file__).with_name("rank_checks.py"),
+        Path(__file__).with_name(script),
         tmp_path / "store",
         str(ranks),
     ]

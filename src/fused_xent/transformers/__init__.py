@@ -1,6 +1,6 @@
-"""The loss of causal language models in Hugging Face Transformers."""
+"""The loss of language models in Hugging Face Transformers."""
 
 from fused_xent.transformers._loss import causal_lm_loss
-from fused_xent.transformers._patch import patch
+from fused_xent.transformers._patch import patch, unpatch
 
-__all__ = ["causal_lm_loss", "patch"]
+__all__ = ["causal_lm_loss", "patch", "unpatch"]

@@ -1,84 +1,233 @@
-"""Training a causal language model without its logits.
+"""Training a language model without its logits. The model's own forward pass runs unchanged."""
 
-The model's own forward pass runs unchanged. Only its head is made to return a stand-in, which the
-loss function then evaluates a chunk at a time.
-"""
-
+import dataclasses
 import functools
+import gc
+import inspect
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, Final, TypeVar
 
 import torch
-from transformers.loss.loss_utils import ForCausalLMLoss
+from torch.nn import Module
 
-from fused_xent.transformers._loss import causal_lm_loss
-from fused_xent.transformers._pending import PendingLogits, UnsupportedModelError
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent.torch import _private
+from fused_xent.transformers._pending import Pending
+from fused_xent.transformers._scope import Scope, after_head, before_head, current
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model", bound=Module)
 
-# These are known before the first step. The stand-in refuses any other change as it happens.
-_LOGIT_SCALES: Final = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+_SETTINGS: Final = "_fused_xent"
 
 
-def patch(model: Model) -> Model:
-    """Make `model` skip its logits whenever it is in training mode and is given `labels=`.
+@dataclasses.dataclass
+class _Settings:
+    loss: CrossEntropy = dataclasses.field(default_factory=CrossEntropy)
+    eval_logits: bool = True
+    is_on: bool = True
+    has_warned: bool = False
 
-    Its output then has `logits=None`. Raises ValueError for a model whose loss would change.
+
+def patch(
+    model: Model, *, label_smoothing: float = 0.0, z_loss: float = 0.0, eval_logits: bool = True
+) -> Model:
+    """Make `model` skip its logits whenever it is in training mode and is given labels.
+
+    Its output then has `logits=None`. If the model does something to its logits that needs them
+    all, they are computed as usual, with one warning. `model` may be inside any wrapper.
+
+    Args:
+        label_smoothing: An option of the model's cross-entropy, in training and in evaluation.
+        z_loss: Likewise.
+        eval_logits: With False, evaluation with labels skips the logits too.
     """
-    given: Any = model
-    name = type(model).__name__
-    if (
-        not hasattr(given, "get_output_embeddings")
-        or not given.can_generate()
-        or given.config.is_encoder_decoder
-    ):
-        raise UnsupportedModelError(name, "it is not a causal language model")
-    if hasattr(type(model), "get_base_model"):  # a PEFT wrapper
-        patch(given.get_base_model())
-        return model
-    if given.loss_function not in (ForCausalLMLoss, causal_lm_loss):
-        raise UnsupportedModelError(name, "it has a loss_function of its own")
-    for scale in _LOGIT_SCALES:
-        if getattr(given.config.get_text_config(), scale, None) not in (None, 1):
-            raise UnsupportedModelError(name, f"it scales them by {scale}")
-    _plain_head(model)
-
-    given.loss_function = causal_lm_loss
-    if getattr(model.forward, "func", None) is not _forward:
-        # The wrapper keeps the signature, from which Trainer learns what to pass.
-        wrapper = functools.partial(_forward, model, model.forward)
-        given.forward = functools.update_wrapper(wrapper, model.forward, updated=())
+    loss = CrossEntropy(label_smoothing=label_smoothing, z_loss=z_loss)
+    models = list(_language_models(model))
+    if not models:
+        raise TypeError(f"model must be or wrap a Transformers model, got {type(model).__name__}")
+    for inner in models:
+        if not isinstance(inner.forward, _Forward) and not _is_format_1(inner):
+            inner.forward = _Forward(inner, vars(inner).get("forward"))
+        if not _private.has_hook(inner, _note_replica):
+            inner.register_forward_pre_hook(_note_replica)
+        setattr(inner, _SETTINGS, _Settings(loss, bool(eval_logits)))
     return model
 
 
-def _plain_head(model: Any) -> torch.nn.Linear:
-    head, name = model.get_output_embeddings(), type(model).__name__
-    if type(head) is not torch.nn.Linear:
-        kind = f"{type(head).__module__}.{type(head).__name__}"
-        raise UnsupportedModelError(name, f"its head is a {kind}, not a plain torch.nn.Linear")
-    hooks = (
-        head._forward_hooks,
-        head._forward_pre_hooks,
-        head._backward_hooks,
-        head._backward_pre_hooks,
-    )
-    if any(hooks) or "forward" in vars(head):
-        raise UnsupportedModelError(name, "its head has hooks")
-    return head
+def unpatch(model: Model) -> Model:
+    """Undo `patch`."""
+    for inner in _language_models(model):
+        forward = vars(inner).get("forward")
+        if isinstance(forward, _Forward) and forward.previous is not None:
+            inner.forward = forward.previous
+        elif isinstance(forward, _Forward) or _is_format_1(inner):
+            del inner.forward
+        was_patched = vars(inner).pop(_SETTINGS, None) is not None
+        if was_patched and "forward" in vars(inner):
+            # Another wrapper may hold ours, which from now on only passes calls on.
+            setattr(inner, _SETTINGS, _Settings(is_on=False))
+        for module in inner.modules():
+            _private.remove_hooks(module, before_head, after_head, _note_replica)
+    return model
 
 
-def _forward(model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (
-        not model.training
-        or kwargs.get("labels") is None
-        or model.loss_function is not causal_lm_loss
-    ):
+def _language_models(module: object) -> Iterator[Module]:
+    if isinstance(module, Module) and hasattr(type(module), "get_output_embeddings"):
+        yield module
+    elif isinstance(module, Module):
+        for child in module.children():
+            yield from _language_models(child)
+
+
+def _is_format_1(model: Module) -> bool:
+    """Its pickles have a partial of `_forward`, and no settings."""
+    return getattr(vars(model).get("forward"), "func", None) is _forward
+
+
+_replica: Final = threading.local()
+
+
+def _note_replica(module: Module, _: object) -> None:
+    """DataParallel's copies of a model share its `forward`, which must learn who is calling."""
+    forward = vars(module).get("forward")
+    if isinstance(forward, _Forward) and forward.model() is not module:
+        _replica.module = module
+
+
+class _Forward:
+    """A patched model's `forward`. Unlike a hook, it also sees calls of `forward` itself.
+
+    It acts as a bound method towards `copy`, `pickle`, `inspect` and Accelerate, but refers to the
+    model weakly, so that `del model` frees it.
+    """
+
+    def __init__(self, model: Module, previous: Callable[..., Any] | None) -> None:
+        self.model, self.previous = weakref.ref(model), previous
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Forward, (self.model(), self.previous)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self.model()
+        if not torch.compiler.is_compiling():
+            model = vars(_replica).pop("module", model)
+        if model is None:
+            raise ReferenceError(
+                "this forward has outlived its model: keep the model, and call that"
+            )
+        forward = self.previous or functools.partial(type(model).forward, model)
+        return _forward(model, forward, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainer learns from this what to pass."""
+        model: Any = self.model()
+        return inspect.signature(self.previous or MethodType(type(model).forward, model))
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this and binds it again, so that a copy of the model runs the copy."""
+        return _patched(self.previous.__func__ if self.previous else type(self.model()).forward)  # type: ignore[attr-defined, union-attr]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Accelerate binds this when it removes its own wrapper."""
+        return _patched(type(self.model()).forward)  # type: ignore[union-attr]
+
+
+def _patched(function: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(model: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _forward(model, functools.partial(function, model), *args, **kwargs)
+
+    forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return forward
+
+
+def _forward(model: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    labels = kwargs.get("labels")
+    if len(args) > 1 and labels is None:
+        labels = dict(zip(_parameter_names(type(model)), args, strict=False)).get("labels")
+    if labels is None:
         return forward(*args, **kwargs)
-    head: Any = _plain_head(model)
-    head.forward = lambda hidden: PendingLogits(type(model).__name__, hidden, head)
+    return _forward_with_labels(model, forward, args, kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _parameter_names(kind: type[Module]) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+@torch.compiler.disable(recursive=False)
+def _forward_with_labels(model: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    scope, outer = _open(model), current.scope
+    if scope is None:
+        return forward(*args, **kwargs)
+    current.scope = scope
     try:
-        output = forward(*args, **kwargs)
+        with scope.modes:
+            # A list lets `_close` drop the only reference to the output.
+            output = [forward(*args, **kwargs)]
     finally:
-        del head.forward
-    if isinstance(output, tuple):
-        return tuple(None if isinstance(item, PendingLogits) else item for item in output)
-    return type(output)(**{k: v for k, v in output.items() if not isinstance(v, PendingLogits)})
+        current.scope = outer
+    return _close(model, scope, output)
+
+
+@torch.compiler.disable
+def _open(model: Any) -> Scope | None:
+    settings = vars(model).setdefault(_SETTINGS, _Settings())
+    scope = Scope(model, settings.loss, defers=model.training or not settings.eval_logits)
+    is_wrapped_twice = current.scope is not None and current.scope.model_id == id(model)
+    if is_wrapped_twice or not settings.is_on or not (scope.defers or scope.options):
+        return None
+    if (head := scope.head) is not None and not _private.has_hook(head, before_head):
+        head.register_forward_pre_hook(before_head)
+        head.register_forward_hook(after_head, prepend=True, always_call=True)
+    return scope
+
+
+@torch.compiler.disable
+def _close(model: Module, scope: Scope, outputs: list[Any]) -> Any:
+    name, settings = type(model).__name__, getattr(model, _SETTINGS)
+    if scope.options and not scope.has_loss:
+        raise ValueError(
+            f"{' and '.join(scope.options)} cannot reach the loss of {name}, which is not a "
+            "cross_entropy of its output embeddings' logits: patch it without options"
+        )
+    is_fused = scope.has_loss and scope.needed_by is None
+    output = _without_pending(outputs.pop(), is_fused)
+    if scope.pendings and not settings.has_warned:
+        gc.collect()  # Compiling leaves cycles that refer to them.
+    # What a hook has kept must not see the weights of a later step.
+    for pending in list(scope.pendings.values()):
+        pending.compute("keeping them after its forward pass")
+    # A trainer's own head, as TRL's is, makes neither logits nor a cross-entropy.
+    has_logits = scope.classes is not None or getattr(output, "logits", None) is not None
+    if (
+        scope.defers
+        and has_logits
+        and not settings.has_warned
+        and (scope.needed_by or not scope.has_loss)
+    ):
+        settings.has_warned = True
+        cause = scope.needed_by or "a loss that is not a cross_entropy of a linear head"
+        warnings.warn(f"{name} holds its logits, because of {cause}", RuntimeWarning, stacklevel=2)
+    return output
+
+
+def _without_pending(output: Any, is_fused: bool) -> Any:
+    def replace(pending: Pending) -> torch.Tensor | None:
+        return None if is_fused else pending.compute("returning them")
+
+    if isinstance(output, Pending):
+        return replace(output)
+    if type(output) in (tuple, list):
+        return type(output)(_without_pending(item, is_fused) for item in output)
+    if isinstance(output, dict):
+        items = {key: _without_pending(value, is_fused) for key, value in output.items()}
+        if any(items[key] is not value for key, value in output.items()):
+            return type(output)(**items)
+    return output

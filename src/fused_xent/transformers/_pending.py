@@ -1,84 +1,184 @@
-"""A stand-in for logits that have not been computed."""
+"""Logits that are not computed until something needs their values.
 
-import dataclasses
-from typing import Any, NoReturn
+A `Pending` is a tensor with a shape, a type and a device, and a formula in place of memory. A step
+that treats each row by itself extends the formula, and a cross-entropy evaluates it in chunks. Any
+other operation computes the logits and runs on those, so the result is never changed.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Final, Self
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from fused_xent.torch import _private
+from fused_xent.torch._formulas import gradients_of
+from fused_xent.transformers._expression import (
+    Expression,
+    evaluate,
+    rebuild,
+    tensors_of,
+    with_tensors,
+)
+
+if TYPE_CHECKING:
+    from fused_xent.transformers._scope import Scope
+
+_METADATA: Final = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"),
+    *("dtype", "element_size", "itemsize", "is_floating_point", "is_complex"),
+    *("device", "is_cpu", "is_cuda", "is_meta", "layout", "is_sparse", "is_nested"),
+    *("is_contiguous", "stride", "requires_grad", "grad_fn", "_base"),
+}
 
 
-class UnsupportedModelError(ValueError):
-    """The model does something to its logits that the fused loss would not reproduce."""
-
-    def __init__(self, model: str, cause: str) -> None:
-        super().__init__(model, cause)
-
-    def __str__(self) -> str:
-        return (
-            f"cannot train {self.args[0]} without its logits: {self.args[1]}. "
-            "A model that calls its loss_function can use causal_lm_loss there instead"
-        )
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class PendingLogits:
-    """Records what the model does to its head's output. All but a softcap is refused."""
-
-    model: str
-    hidden: Tensor
-    head: torch.nn.Linear
-    steps: tuple[tuple[str, float], ...] = ()
-
-    def softcap(self) -> float | None:
-        match self.steps:
-            case ():
-                return None
-            case (("divide by", cap), ("tanh", _), ("multiply by", again)) if cap == again:
-                return cap
-        self._refuse(", ".join(f"{step} {by}" if by else step for step, by in self.steps))
-
-    def _refuse(self, operation: str) -> NoReturn:
-        raise UnsupportedModelError(self.model, f"it applies '{operation}' to them")
-
-    def _then(self, step: str, by: Any = 0) -> "PendingLogits":
-        if not isinstance(by, int | float):
-            self._refuse(f"{step} a tensor")
-        return self if by == 1 else dataclasses.replace(self, steps=(*self.steps, (step, by)))
-
-    def __truediv__(self, by: Any) -> "PendingLogits":
-        return self._then("divide by", by)
-
-    def __mul__(self, by: Any) -> "PendingLogits":
-        return self._then("multiply by", by)
-
-    __rmul__ = __mul__
-
-    def __add__(self, other: Any) -> NoReturn:
-        self._refuse("add")
-
-    __radd__ = __sub__ = __rsub__ = __add__
-
-    def __getitem__(self, *arguments: Any) -> NoReturn:
-        self._refuse("indexing")
-
-    __setitem__ = __getitem__
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("float", "contiguous"):
-            return lambda: self
-        if name == "tanh":
-            return lambda: self._then("tanh")
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._refuse(name)
+class Pending(Tensor):
+    expression: Expression
+    scope: "Scope"
+    # A view knows its base and how to take itself from it, so that edits in place reach both.
+    view_of: "tuple[Pending, Callable[[Tensor], Tensor]] | None" = None
+    value: Tensor | None = None
+    has_graph: bool
 
     @classmethod
+    def make(
+        cls, expression: Expression, scope: "Scope", outline: Tensor, device: torch.device
+    ) -> Self:
+        """`outline` has the logits' shape, strides and type."""
+        if not torch.is_grad_enabled():
+            expression = rebuild(expression, Tensor.detach, Tensor.detach)
+        blank = functools.partial(_private.without_memory, cls, outline, device)
+        pending: Self = _Origin.apply(expression, blank, *tensors_of(expression))  # type: ignore[no-untyped-call]
+        pending.expression, pending.scope, pending.has_graph = (
+            expression,
+            scope,
+            torch.is_grad_enabled(),
+        )
+        scope.pendings[id(pending)] = pending
+        return pending
+
+    def is_computed(self) -> bool:
+        return self.value is not None or (
+            self.view_of is not None and self.view_of[0].is_computed()
+        )
+
+    def compute(self, operation: str | None) -> Tensor:
+        """`operation` is what needs the values, for the warning."""
+        if self.value is None:
+            with torch.set_grad_enabled(self.has_graph):
+                if self.view_of is not None:
+                    self.value = self.view_of[1](self.view_of[0].compute(operation))
+                else:
+                    self.scope.needed_by = self.scope.needed_by or operation
+                    self.value = self.scope.run(self.expression, evaluate)
+        return self.value
+
+    @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is torch.tanh:
-            return args[0].tanh()
-        given = next((a for a in args if isinstance(a, cls)), None)
-        raise UnsupportedModelError(
-            given.model if given else "the model", f"it applies '{function.__name__}' to them"
-        )
+        kwargs, name = kwargs or {}, function.__name__
+        name = function.__self__.__name__ if name == "__get__" else name
+        pendings = [t for t in _private.tree_leaves((args, kwargs)) if isinstance(t, Pending)]
+        is_lazy = not any(t.is_computed() for t in pendings)
+        # One that is in an unknown container goes on to `__torch_dispatch__`.
+        if not pendings or (is_lazy and name in _METADATA):
+            with _private.without_subclasses():
+                return function(*args, **kwargs)
+        if is_lazy:
+            result = pendings[0].scope.record(name, function, args, kwargs)
+            if result is not None:
+                return result
+        args, kwargs = _private.tree_map_only(Pending, lambda t: t.compute(name), (args, kwargs))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """What C++ code does to it. Autograd has already recorded that, as a use of `_Origin`."""
+
+        def values(pending: Pending) -> Tensor:
+            if pending.is_computed():
+                return pending.compute(None).detach()
+            pending.scope.needed_by = pending.scope.needed_by or function.__name__
+            return pending.scope.run(
+                rebuild(pending.expression, Tensor.detach, Tensor.detach), evaluate
+            )
+
+        args, kwargs = _private.tree_map_only(Pending, values, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __fused_cross_entropy__(self, **arguments: Any) -> Tensor:
+        return self.scope.torch_cross_entropy(**arguments)
+
+
+class _Origin(torch.autograd.Function):
+    """A custom autograd function takes a Pending for an ordinary tensor, and sends it gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, expression: Expression, blank: Callable[[], Tensor], *_: Tensor
+    ) -> Tensor:
+        ctx.expression = expression
+        return blank()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        def logits(*tensors: Tensor) -> Tensor:
+            return evaluate(with_tensors(ctx.expression, tensors))
+
+        needs = ctx.needs_input_grad[2:]
+        return None, None, *gradients_of(logits, tensors_of(ctx.expression), needs, upstream)
+
+
+class PendingDTensor(Pending):
+    """The output of a tensor-parallel head. Its formula is that of the whole logits."""
+
+    device_mesh: Any
+    placements: tuple[Placement, ...]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The code around such a head asks whether its output is a DTensor."""
+        return DTensor
+
+    def redistribute(
+        self, device_mesh: Any = None, placements: Sequence[Placement] | None = None, **options: Any
+    ) -> Tensor:
+        is_plain = device_mesh in (None, self.device_mesh) and options.keys() <= {"async_op"}
+        if placements is None or not is_plain or self.is_computed():
+            return self._real("redistribute").redistribute(device_mesh, placements, **options)
+        return distribute(self.whole, self.device_mesh, placements)
+
+    def to_local(self, **options: Any) -> Tensor:
+        if self.placements == (Replicate(),) and not any(options.values()):
+            return self.whole
+        return self._real("to_local").to_local(**options)
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        return self._real("full_tensor").full_tensor(**options) if options else self.whole
+
+    @property
+    def whole(self) -> Pending:
+        assert self.view_of is not None
+        return self.view_of[0]
+
+    def _real(self, operation: str) -> DTensor:
+        return self.compute(operation)  # type: ignore[return-value]
+
+
+def distribute(whole: Pending, mesh: Any, placements: Sequence[Placement]) -> Pending:
+    def take(logits: Tensor) -> Tensor:
+        return DTensor.from_local(logits, mesh, [Replicate()]).redistribute(mesh, placements)
+
+    pending = PendingDTensor.make(whole.expression, whole.scope, whole, whole.device)
+    pending.view_of, pending.device_mesh, pending.placements = (
+        (whole, take),
+        mesh,
+        tuple(placements),
+    )
+    return pending

@@ -1,0 +1,191 @@
+"""The operations that extend a formula of logits. Each returns None for a case that it cannot."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from fused_xent.torch._route import is_concrete
+from fused_xent.transformers._expression import Expression, Linear, Rows, Step, rebuild, tensors_of
+from fused_xent.transformers._pending import Pending, PendingDTensor, distribute
+
+if TYPE_CHECKING:
+    from fused_xent.transformers._scope import Scope
+
+_ARITHMETIC: Final = {
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg"),
+    *("tanh", "sigmoid", "clamp", "clip", "clone"),
+}
+_CASTS: Final = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_RESHAPES: Final = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
+
+
+def _outline(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _outline_of(pending: Pending) -> Tensor:
+    return torch.empty_strided(pending.shape, pending.stride(), dtype=pending.dtype, device="meta")
+
+
+def linear(
+    scope: "Scope", input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Pending | None:
+    """The formula keeps copies of all but the weight, which the model may then edit in place."""
+    x = input.compute(None) if isinstance(input, Pending) else input
+    operands = [t for t in (x, weight, bias) if t is not None]
+    mesh = weight.device_mesh if isinstance(weight, DTensor) else None
+    if mesh is not None:
+        layouts = [getattr(t, "placements", None) for t in operands]
+        has_empty_shard = (mesh.size() - 1) * -(-len(weight) // mesh.size()) >= len(weight)
+        if (
+            layouts != [(Replicate(),), (Shard(0),), (Shard(0),)][: len(operands)]
+            or has_empty_shard
+        ):
+            return None
+        operands = [t.to_local() for t in operands]  # type: ignore[attr-defined]
+    is_plain = all(is_concrete(t) and t.is_floating_point() and not t.is_nested for t in operands)
+    if (
+        not is_plain
+        or x.ndim < 2
+        or weight.ndim != 2
+        or (bias is not None and bias.shape != weight.shape[:1])
+    ):
+        return None
+    # No rows of it show the result's type, and raise what the whole would.
+    dtype = F.linear(operands[0].new_empty(0, x.shape[-1]), *(t[:1] for t in operands[1:])).dtype
+    expression = Linear(
+        Rows(operands[0].clone()),
+        weight.view_as(weight),
+        bias if bias is None else bias.clone(),
+        dtype,
+    )
+    pending = Pending.make(
+        expression, scope, _outline((*x.shape[:-1], len(weight)), dtype), operands[0].device
+    )
+    return pending if mesh is None else distribute(pending, mesh, [Shard(x.ndim - 1)])
+
+
+def extend(name: str, function: Callable[..., Tensor], args: Any, kwargs: Any) -> Pending | None:
+    first = args[0] if args else None
+    if isinstance(first, PendingDTensor):
+        # Steps with numbers alone mean the same on the whole logits.
+        if any(isinstance(a, Tensor) for a in (*args[1:], *kwargs.values())):
+            return None
+        whole = extend(name, function, (first.whole, *args[1:]), kwargs)
+        if whole is None:
+            return None
+        placements = [Shard(whole.ndim - 1) if p.is_shard() else p for p in first.placements]
+        is_by_class = all(
+            p.is_replicate() or p in (Shard(-1), Shard(first.ndim - 1)) for p in first.placements
+        )
+        return distribute(whole, first.device_mesh, placements) if is_by_class else None
+    if any(isinstance(value, Tensor) for value in kwargs.values()):
+        return None
+    if name.removeprefix("__").removesuffix("__") in _ARITHMETIC:
+        return _arithmetic(function, args, kwargs)
+    if not isinstance(first, Pending):
+        return None
+    if name == "__getitem__":
+        return _select(first, args[1])
+    if any(isinstance(a, Pending) for a in args[1:]):
+        return None
+    if name in _CASTS:
+        return _cast(first, lambda t: function(t, *args[1:], **kwargs))
+    return (
+        _reshape(first, lambda t: function(t, *args[1:], **kwargs)) if name in _RESHAPES else None
+    )
+
+
+def _no_rows(pending: Pending) -> Tensor:
+    return torch.empty(0, pending.shape[-1], dtype=pending.dtype, device=pending.device)
+
+
+def _derive(source: Pending, expression: Expression, sample: Tensor) -> Pending:
+    return Pending.make(
+        expression, source.scope, _outline(source.shape, sample.dtype), sample.device
+    )
+
+
+def _arithmetic(function: Callable[..., Tensor], args: Any, kwargs: Any) -> Pending | None:
+    source = next((operand for operand in args if type(operand) is Pending), None)
+    if source is None:
+        return None
+    shape, parts, samples = source.shape, list[object](), list[object]()
+    for operand in args:
+        part = sample = operand
+        if type(operand) is Pending and operand.shape == shape:
+            part, sample = operand.expression, _no_rows(operand)
+        elif isinstance(operand, Tensor):
+            if not is_concrete(operand) or torch.broadcast_shapes(operand.shape, shape) != shape:
+                return None
+            if operand.shape[:-1].numel() == 1:
+                part = sample = operand.reshape(operand.shape[-1:]).clone()
+            elif operand.shape[-1] == 1:
+                part, sample = Rows(operand.expand(*shape[:-1], 1).clone()), operand.new_empty(0, 1)
+            else:
+                return None
+        parts.append(part)
+        samples.append(sample)
+    return _derive(source, Step(function, tuple(parts), kwargs), function(*samples, **kwargs))
+
+
+def _cast(source: Pending, convert: Callable[[Tensor], Tensor]) -> Pending | None:
+    before = _no_rows(source)
+    after = convert(before)
+    if after is before:
+        return source
+    if not isinstance(after, Tensor) or not after.is_floating_point():
+        return None
+    return _derive(
+        source, Step(Tensor.to, (source.expression, after.device, after.dtype), {}), after
+    )
+
+
+def _reshape(source: Pending, reshape: Callable[[Tensor], Tensor]) -> Pending | None:
+    before = _outline_of(source)
+    after = reshape(before)
+    if after is before:
+        return source
+    if after.shape[-1:] != before.shape[-1:] or after.dtype != before.dtype:
+        return None
+    expression = rebuild(source.expression, lambda t: t.reshape(*after.shape[:-1], t.shape[-1]))
+    pending = Pending.make(expression, source.scope, after, source.device)
+    if after.untyped_storage() is before.untyped_storage():
+        pending.view_of = source, reshape
+    return pending
+
+
+def _select(source: Pending, index: Any) -> Pending | None:
+    """Any choice of rows, and a slice of the classes."""
+    key = index if isinstance(index, tuple) else (index,)
+    tensors = [k for k in key if isinstance(k, Tensor)]
+    if not all(
+        k is None or k is ... or type(k) in (int, slice) for k in key if not isinstance(k, Tensor)
+    ):
+        return None
+    if not key or not all(is_concrete(t) and t.ndim and t.dtype != torch.uint8 for t in tensors):
+        return None
+    axes = sum(
+        k.ndim if getattr(k, "dtype", None) == torch.bool else k is not None and k is not ...
+        for k in key
+    )
+    of_rows, of_classes = key, slice(None)
+    if key[-1] is not ... and (axes == source.ndim or any(k is ... for k in key)):
+        of_rows, of_classes = (*key[:-1], slice(None)), key[-1]
+    if not isinstance(of_classes, slice) or (key[-1] is ... and axes == source.ndim):
+        return None
+    expression = rebuild(source.expression, operator.itemgetter(of_rows))
+    if of_classes != slice(None):
+        expression = Step(operator.getitem, (expression, (..., of_classes)), {})
+    if tensors:
+        batch_shape = tensors_of(expression, rows_only=True)[0].shape[:-1]
+        shape = *batch_shape, len(range(source.shape[-1])[of_classes])
+        return Pending.make(expression, source.scope, _outline(shape, source.dtype), source.device)
+    pending = Pending.make(expression, source.scope, _outline_of(source)[key], source.device)
+    pending.view_of = source, operator.itemgetter(key)
+    return pending
