@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from fused_xent.torch import cross_entropy
 from fused_xent.transformers import _expression_loss, causal_lm_loss, patch, unpatch
@@ -83,6 +84,7 @@ def edited_after_use(x):
     [
         lambda x: 3 * torch.tanh((x * 0.5 + torch.arange(CLASSES) / 9) / 2).double() / 0.7,
         lambda x: x * -2,
+        lambda x: (x + torch.arange(CLASSES).log()).tanh(),
         lambda x: torch.arange(CLASSES) / 9 - x,
         lambda x: x.tanh().tanh() - 1,
         lambda x: x * torch.arange(1.0, 10)[:, None] + x.sigmoid() * torch.tensor(2.0),
@@ -285,3 +287,80 @@ def test_a_stored_model_can_be_patched_again_and_unpatched():
     output = unpatch(model)(**data)
     assert output.logits is not None
     assert output.loss.item() == pytest.approx(then["loss"])
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight) * 1
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, weight = ctx.saved_tensors
+        return upstream @ weight, upstream.flatten(0, 1).T @ x.flatten(0, 1)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, upstream: -upstream)
+
+
+def with_a_function_for_a_head():
+    model = Custom()
+    model.head.forward = lambda x: Product.apply(x, model.head.weight)
+    return model
+
+
+def checkpointed(what, reentrant):
+    model = Custom()
+    if what == "loss":
+        model.loss = lambda x, y: checkpoint(F.cross_entropy, x * 2, y, use_reentrant=reentrant)
+    else:
+        inner = functools.partial(torch.nn.Linear.forward, model.head)
+        model.head.forward = functools.partial(checkpoint, inner, use_reentrant=reentrant)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_a_function_for_a_head,
+        lambda: Custom(Reversed.apply),
+        *(functools.partial(checkpointed, w, r) for w in ("loss", "head") for r in (False, True)),
+    ],
+)
+def test_custom_functions_and_checkpoints_keep_their_own_backward_pass(make):
+    with pytest.warns(RuntimeWarning, match="holds its logits"):
+        assert_same_step(step(patch(make())), step(make()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_options_are_refused_where_a_checkpoint_would_drop_them(reentrant):
+    with pytest.raises(ValueError, match="outside any checkpoint"):
+        step(patch(checkpointed("loss", reentrant), z_loss=0.1))
+
+
+@pytest.mark.filterwarnings("ignore:.* holds its logits")
+@pytest.mark.parametrize("change", [lambda x: x, lambda x: x[..., torch.arange(20)]])
+def test_the_options_reach_no_other_loss(change):
+    def loss(x, y, smoothing=0.0):
+        own = F.cross_entropy(x, y, label_smoothing=smoothing)
+        other = torch.arange(18.0 * CLASSES).view(18, -1).sin().to(x)
+        return own + F.cross_entropy(other, y) + F.cross_entropy(x, other[:, : x.shape[1]].exp())
+
+    want = step(Custom(change, functools.partial(loss, smoothing=0.3)))
+    assert_same_step(step(patch(Custom(change, loss), label_smoothing=0.3)), want)
+
+
+def test_a_second_call_of_the_head_does_not_hide_the_first():
+    model = patch(Custom(lambda x: x.cumsum(0)[:1, :1].mean() + model.head(torch.ones(2, 9, 8))))
+    with pytest.warns(RuntimeWarning, match="because of cumsum"):
+        step(model)
+
+
+def test_export():
+    model, tokens = patch(tiny("llama")), batch()["input_ids"]
+    step(model)
+    program = torch.export.export(model.eval(), (tokens,), {"use_cache": False})
+    assert_close(program.module()(tokens, use_cache=False).logits, model(tokens).logits)

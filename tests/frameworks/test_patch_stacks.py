@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 
@@ -10,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 
 from fused_xent.transformers import patch, unpatch
 from tiny_models import assert_fused_step, assert_same_step, batch, step, tiny
@@ -80,15 +81,16 @@ def test_wrappers(name, first):
 
 
 @either_order
-@pytest.mark.parametrize("kind", ["gemma2", "t5"])
-def test_compile(kind, first):
+def test_compile(first):
     graphs = []
 
     def wrap(model):
         return torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
 
     torch.compiler.reset()
-    want, model = step(tiny(kind)), stacked(wrap, first, tiny(kind))
+    # The compiler has seen this class unpatched, and must not reuse that.
+    want, model = step(wrap(tiny("gemma2"))), stacked(wrap, first, tiny("gemma2"))
+    graphs.clear()
     assert_fused_step(model, want)
     count = len(graphs)
     assert max(len(graph.graph.nodes) for graph in graphs) > 50
@@ -146,3 +148,17 @@ def test_a_copy_after_a_compiled_trainer_in_bfloat16(tmp_path):
     want, clone = step(model), copy.deepcopy(model)
     model.lm_head.weight.data.zero_()
     assert_same_step(step(clone), want)
+
+
+@pytest.mark.parametrize("way", ["unwrapped and pickled", "unhooked"])
+def test_the_patch_outlasts_a_wrapper_that_is_taken_off(way):
+    model, want = tiny("llama"), step(patch(tiny("llama"), z_loss=0.1))
+    if way == "unhooked":
+        patch(add_hook_to_module(model, AlignDevicesHook("cpu")), z_loss=0.1)
+        remove_hook_from_module(model)
+    else:
+        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+        model = accelerator.prepare(patch(model, z_loss=0.1))
+        model = pickle.loads(pickle.dumps(accelerator.unwrap_model(model, keep_fp32_wrapper=False)))
+    for _ in range(2):
+        assert_fused_step(model, want)

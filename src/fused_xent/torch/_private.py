@@ -60,14 +60,15 @@ def without_transforms() -> Iterator[None]:
         yield
 
 
+def saved_tensor_hooks() -> Any:
+    """The pack and unpack functions in force, such as a checkpoint's, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def without_memory(kind: type[T], outline: Tensor, device: torch.device) -> T:
     """A tensor of a subclass that has the shape, strides and type of `outline`."""
     make = Tensor._make_wrapper_subclass
     return make(kind, outline.shape, outline.stride(), dtype=outline.dtype, device=device)
-
-
-def has_hook(module: torch.nn.Module, hook: object) -> bool:
-    return hook in module._forward_pre_hooks.values()
 
 
 def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
@@ -75,7 +76,7 @@ def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
     for table in module._forward_pre_hooks, module._forward_hooks:
         for key in [key for key, hook in table.items() if hook in hooks]:
             del table[key]
-            module._forward_hooks_always_called.pop(key, None)
+            module._forward_hooks_with_kwargs.pop(key, None)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

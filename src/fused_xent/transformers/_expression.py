@@ -93,6 +93,7 @@ class Folded:
     linear: Linear
     inner: float = 1.0
     outer: float | None = None
+    is_shifted: bool = False
 
 
 def fold(expression: object) -> Folded | None:
@@ -108,14 +109,15 @@ def fold(expression: object) -> Folded | None:
             dtype == linear.dtype or dtype.itemsize > linear.dtype.itemsize
         ):
             return found
-        case ("tanh",) if outer is None:
+        # A shift may mask classes with -inf, which a softcap keeps and a tanh does not.
+        case ("tanh",) if outer is None and not found.is_shifted:
             return Folded(linear, inner, 1.0)
         case ("mul" | "rmul" | "div" | "truediv") as name, int(by) | float(by) if (
             2**-20 < by < 2**20
         ):
             factor = by if "mul" in name else 1 / by
             if outer is None:
-                return Folded(linear, inner * factor)
+                return dataclasses.replace(found, inner=inner * factor)
             return Folded(linear, inner, outer * factor)
         case "add" | "radd", Tensor() as shift if (
             outer is None
@@ -123,7 +125,6 @@ def fold(expression: object) -> Folded | None:
             and type(linear.weight) is not DTensor
         ):
             shift = shift.to(linear.weight.device) / inner
-            return Folded(
-                linear._replace(bias=shift if linear.bias is None else linear.bias + shift), inner
-            )
+            bias = shift if linear.bias is None else linear.bias + shift
+            return Folded(linear._replace(bias=bias), inner, is_shifted=True)
     return None

@@ -1,12 +1,9 @@
 """Training a language model without its logits. The model's own forward pass runs unchanged."""
 
 import dataclasses
-import functools
 import gc
 import inspect
-import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, Final, TypeVar
@@ -16,8 +13,9 @@ from torch.nn import Module
 
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.torch import _private
+from fused_xent.transformers import _wrapper
 from fused_xent.transformers._pending import Pending
-from fused_xent.transformers._scope import Scope, after_head, before_head, current
+from fused_xent.transformers._scope import Scope, current
 
 Model = TypeVar("Model", bound=Module)
 
@@ -50,10 +48,10 @@ def patch(
     if not models:
         raise TypeError(f"model must be or wrap a Transformers model, got {type(model).__name__}")
     for inner in models:
-        if not isinstance(inner.forward, _Forward) and not _is_format_1(inner):
-            inner.forward = _Forward(inner, vars(inner).get("forward"))
-        if not _private.has_hook(inner, _note_replica):
-            inner.register_forward_pre_hook(_note_replica)
+        if not _is_format_1(inner):
+            _wrapper.wrap(inner, _forward)
+        _private.remove_hooks(inner, _wrap_again)
+        inner.register_forward_hook(_wrap_again, prepend=True, with_kwargs=True)
         setattr(inner, _SETTINGS, _Settings(loss, bool(eval_logits)))
     return model
 
@@ -61,17 +59,15 @@ def patch(
 def unpatch(model: Model) -> Model:
     """Undo `patch`."""
     for inner in _language_models(model):
-        forward = vars(inner).get("forward")
-        if isinstance(forward, _Forward) and forward.previous is not None:
-            inner.forward = forward.previous
-        elif isinstance(forward, _Forward) or _is_format_1(inner):
+        if _is_format_1(inner):
             del inner.forward
+        for module in inner.modules():
+            _wrapper.unwrap(module)
+        _private.remove_hooks(inner, _wrap_again)
         was_patched = vars(inner).pop(_SETTINGS, None) is not None
         if was_patched and "forward" in vars(inner):
             # Another wrapper may hold ours, which from now on only passes calls on.
             setattr(inner, _SETTINGS, _Settings(is_on=False))
-        for module in inner.modules():
-            _private.remove_hooks(module, before_head, after_head, _note_replica)
     return model
 
 
@@ -88,70 +84,32 @@ def _is_format_1(model: Module) -> bool:
     return getattr(vars(model).get("forward"), "func", None) is _forward
 
 
-_replica: Final = threading.local()
+def _wrap_again(model: Module, args: Any, kwargs: Any, output: Any) -> Any:
+    """A library that takes its own wrapper off, or a pickle of what it leaves, can drop ours."""
+    own = type(model).forward
+    if "forward" in vars(model) and not (
+        type(model.forward) is MethodType and model.forward.__func__ is own
+    ):
+        return output
+    _wrapper.wrap(model, _forward)
+    return model.forward(*args, **kwargs) if _has_labels(model, args, kwargs) else output
 
 
-def _note_replica(module: Module, _: object) -> None:
-    """DataParallel's copies of a model share its `forward`, which must learn who is calling."""
-    forward = vars(module).get("forward")
-    if isinstance(forward, _Forward) and forward.model() is not module:
-        _replica.module = module
+def _head_forward(head: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if current.scope is None or current.scope.head is not head:
+        return forward(*args, **kwargs)
+    return current.scope.run_head(forward, args, kwargs)
 
 
-class _Forward:
-    """A patched model's `forward`. Unlike a hook, it also sees calls of `forward` itself.
-
-    It acts as a bound method towards `copy`, `pickle`, `inspect` and Accelerate, but refers to the
-    model weakly, so that `del model` frees it.
-    """
-
-    def __init__(self, model: Module, previous: Callable[..., Any] | None) -> None:
-        self.model, self.previous = weakref.ref(model), previous
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Forward, (self.model(), self.previous)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self.model()
-        if not torch.compiler.is_compiling():
-            model = vars(_replica).pop("module", model)
-        if model is None:
-            raise ReferenceError(
-                "this forward has outlived its model: keep the model, and call that"
-            )
-        forward = self.previous or functools.partial(type(model).forward, model)
-        return _forward(model, forward, *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Trainer learns from this what to pass."""
-        model: Any = self.model()
-        return inspect.signature(self.previous or MethodType(type(model).forward, model))
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """Accelerate wraps this and binds it again, so that a copy of the model runs the copy."""
-        return _patched(self.previous.__func__ if self.previous else type(self.model()).forward)  # type: ignore[attr-defined, union-attr]
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Accelerate binds this when it removes its own wrapper."""
-        return _patched(type(self.model()).forward)  # type: ignore[union-attr]
-
-
-def _patched(function: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(model: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _forward(model, functools.partial(function, model), *args, **kwargs)
-
-    forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    return forward
+def _has_labels(model: Module, args: Any, kwargs: Any) -> bool:
+    by_position = (
+        dict(zip(_parameter_names(type(model)), args, strict=False)) if len(args) > 1 else {}
+    )
+    return (by_position | kwargs).get("labels") is not None
 
 
 def _forward(model: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    labels = kwargs.get("labels")
-    if len(args) > 1 and labels is None:
-        labels = dict(zip(_parameter_names(type(model)), args, strict=False)).get("labels")
-    if labels is None:
+    if not _has_labels(model, args, kwargs):
         return forward(*args, **kwargs)
     return _forward_with_labels(model, forward, args, kwargs)
 
@@ -183,9 +141,8 @@ def _open(model: Any) -> Scope | None:
     is_wrapped_twice = current.scope is not None and current.scope.model_id == id(model)
     if is_wrapped_twice or not settings.is_on or not (scope.defers or scope.options):
         return None
-    if (head := scope.head) is not None and not _private.has_hook(head, before_head):
-        head.register_forward_pre_hook(before_head)
-        head.register_forward_hook(after_head, prepend=True, always_call=True)
+    if scope.head is not None:
+        _wrapper.wrap(scope.head, _head_forward)
     return scope
 
 
@@ -195,7 +152,8 @@ def _close(model: Module, scope: Scope, outputs: list[Any]) -> Any:
     if scope.options and not scope.has_loss:
         raise ValueError(
             f"{' and '.join(scope.options)} cannot reach the loss of {name}, which is not a "
-            "cross_entropy of its output embeddings' logits: patch it without options"
+            "cross_entropy of its output embeddings' logits, outside any checkpoint: patch it "
+            "without options"
         )
     is_fused = scope.has_loss and scope.needed_by is None
     output = _without_pending(outputs.pop(), is_fused)
@@ -205,7 +163,7 @@ def _close(model: Module, scope: Scope, outputs: list[Any]) -> Any:
     for pending in list(scope.pendings.values()):
         pending.compute("keeping them after its forward pass")
     # A trainer's own head, as TRL's is, makes neither logits nor a cross-entropy.
-    has_logits = scope.classes is not None or getattr(output, "logits", None) is not None
+    has_logits = scope.has_logits or getattr(output, "logits", None) is not None
     if (
         scope.defers
         and has_logits

@@ -40,22 +40,15 @@ class Pending(Tensor):
     # A view knows its base and how to take itself from it, so that edits in place reach both.
     view_of: "tuple[Pending, Callable[[Tensor], Tensor]] | None" = None
     value: Tensor | None = None
-    has_graph: bool
 
     @classmethod
     def make(
         cls, expression: Expression, scope: "Scope", outline: Tensor, device: torch.device
     ) -> Self:
         """`outline` has the logits' shape, strides and type."""
-        if not torch.is_grad_enabled():
-            expression = rebuild(expression, Tensor.detach, Tensor.detach)
         blank = functools.partial(_private.without_memory, cls, outline, device)
         pending: Self = _Origin.apply(expression, blank, *tensors_of(expression))  # type: ignore[no-untyped-call]
-        pending.expression, pending.scope, pending.has_graph = (
-            expression,
-            scope,
-            torch.is_grad_enabled(),
-        )
+        pending.expression, pending.scope = expression, scope
         scope.pendings[id(pending)] = pending
         return pending
 
@@ -67,13 +60,15 @@ class Pending(Tensor):
     def compute(self, operation: str | None) -> Tensor:
         """`operation` is what needs the values, for the warning."""
         if self.value is None:
-            with torch.set_grad_enabled(self.has_graph):
+            with self.scope.own_autograd():
                 if self.view_of is not None:
                     self.value = self.view_of[1](self.view_of[0].compute(operation))
                 else:
                     self.scope.needed_by = self.scope.needed_by or operation
                     self.value = self.scope.run(self.expression, evaluate)
-        return self.value
+        # A custom function would give a tensor that it returns a new history.
+        is_exposed = not torch.is_grad_enabled() and operation not in _METADATA
+        return self.value.detach() if is_exposed else self.value
 
     @classmethod
     @torch.compiler.disable
@@ -88,7 +83,7 @@ class Pending(Tensor):
         if not pendings or (is_lazy and name in _METADATA):
             with _private.without_subclasses():
                 return function(*args, **kwargs)
-        if is_lazy:
+        if is_lazy and pendings[0].scope.is_in_own_autograd():
             result = pendings[0].scope.record(name, function, args, kwargs)
             if result is not None:
                 return result

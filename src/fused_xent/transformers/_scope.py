@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import torch
@@ -46,29 +46,66 @@ class Scope:
             k: v for k, v in dataclasses.asdict(loss).items() if v != getattr(CrossEntropy, k)
         }
         self.pendings: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
-        self.classes: int | None = None
-        self.has_loss = False
+        self.has_logits = self.has_loss = False
         self.modes = contextlib.ExitStack()
-        self._head_mode = contextlib.ExitStack()
         # The operation for which logits were computed, if any was.
         self.needed_by: str | None = None
         self._backward_hooks: list[Callable[[Tensor], Tensor]] = []
+        self._autograd = torch.is_grad_enabled(), _private.saved_tensor_hooks()
+        self._is_in_head = False
+        # The computed logits, and all that is made of them.
+        self._derived: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def is_in_own_autograd(self) -> bool:
+        """Not so in a custom function or a checkpoint, which have their own backward pass."""
+        is_open = current.scope is self
+        return is_open and self._autograd == (
+            torch.is_grad_enabled(),
+            _private.saved_tensor_hooks(),
+        )
+
+    @contextlib.contextmanager
+    def own_autograd(self) -> Iterator[None]:
+        """Logits that are computed late get the history that they would have had."""
+        is_enabled, hooks = self._autograd
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(is_enabled))
+            if hooks != _private.saved_tensor_hooks():
+                pack, unpack = hooks or (Tensor.detach, Tensor.detach)
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
+            yield
 
     @torch.compiler.disable
-    def enter_head(self) -> None:
-        if self.defers:
-            self.modes.callback(self._head_mode.close)
-            self._head_mode.enter_context(_DeferProducts(self))
-
-    @torch.compiler.disable
-    def leave_head(self, output: object) -> None:
-        self._head_mode.close()
+    def run_head(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._is_in_head:  # It has been wrapped twice.
+            return forward(*args, **kwargs)
+        before, self._is_in_head = self.needed_by, True
+        try:
+            with _DeferProducts(self) if self.defers else contextlib.nullcontext():
+                output = forward(*args, **kwargs)
+        finally:
+            self._is_in_head = False
         if isinstance(output, Pending) and not output.is_computed():
-            self.needed_by = None  # What the head computed on its way was not its logits.
-        if isinstance(output, Tensor) and self.classes is None:
-            self.classes = output.shape[-1]
-            if self.options:
-                self.modes.enter_context(_ApplyOptions(self))
+            self.needed_by = before  # What the head computed on its way was not its logits.
+        if self.options and not self.has_logits:
+            self.modes.enter_context(_ApplyOptions(self))
+        self.has_logits = True
+        self.note_derived(output)
+        return output
+
+    def note_derived(self, result: object) -> None:
+        for tensor in _private.tree_leaves(result):
+            if isinstance(tensor, Tensor) and not isinstance(tensor, Pending):
+                self._derived[id(tensor)] = tensor
+
+    def is_derived(self, value: object) -> bool:
+        return isinstance(value, Pending) or id(value) in self._derived
+
+    def is_own_loss(self, logits: Tensor, target: Tensor) -> bool:
+        """Whether this is a cross-entropy of the head's logits and of labels, and no other."""
+        return (
+            self.is_derived(logits) and target.shape != logits.shape and self.is_in_own_autograd()
+        )
 
     def record(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         """The result of an operation on pending logits, or None if it needs their values."""
@@ -111,13 +148,15 @@ class Scope:
 
     def cross_entropy(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
         """Takes the keywords of `fused_xent.torch.cross_entropy`."""
-        self.has_loss, options = True, options | self.options
+        is_own = self.is_own_loss(logits, target)
+        if is_own:
+            self.has_loss, options = True, options | self.options
         axis = options.get("axis")
         axis = min(1, logits.ndim - 1) if axis is None else axis
         if isinstance(logits, Pending) and not (
             logits.is_computed()
             or axis % logits.ndim != logits.ndim - 1
-            or target.shape == logits.shape
+            or not is_own
             or options.get("process_group") is not None
             or needs_grad(options.get("weight"))
         ):
@@ -131,10 +170,7 @@ class Scope:
         check_label_count(labels, logits)
         labels, classes = labels.reshape(logits.shape[:-1]), logits.shape[-1]
         options = {k: whole(v) for k, v in options.items() if k not in ("axis", "process_group")}
-        with torch.set_grad_enabled(torch.is_grad_enabled() and logits.has_graph):
-            loss = self.run(
-                logits.expression, lambda e: expression_loss(e, classes, labels, options)
-            )
+        loss = self.run(logits.expression, lambda e: expression_loss(e, classes, labels, options))
         if isinstance(logits, PendingDTensor):
             return DTensor.from_local(loss, logits.device_mesh, [Replicate()])
         return loss.to(logits.device)
@@ -157,7 +193,9 @@ class _DeferProducts(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = None
-        if function is F.linear:
+        if not self._scope.is_in_own_autograd():
+            pass
+        elif function is F.linear:
             result = _steps.linear(self._scope, *args, **kwargs or {})
         elif function.__name__ in ("matmul", "__matmul__") and not kwargs and args[1].ndim == 2:
             result = _steps.linear(self._scope, args[0], args[1].T)
@@ -174,18 +212,12 @@ class _ApplyOptions(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is F.cross_entropy and args[0].shape[min(1, args[0].ndim - 1)] * 2 >= (
-            self._scope.classes or 0
-        ):
-            return self._scope.torch_cross_entropy(*args, **kwargs)
-        return function(*args, **kwargs or {})
-
-
-def before_head(module: torch.nn.Module, _: object) -> None:
-    if current.scope is not None and current.scope.head is module:
-        current.scope.enter_head()
-
-
-def after_head(module: torch.nn.Module, _: object, output: object) -> None:
-    if current.scope is not None and current.scope.head is module:
-        current.scope.leave_head(output)
+        scope, kwargs = self._scope, kwargs or {}
+        if function is F.cross_entropy and scope.is_own_loss(*args):
+            return scope.torch_cross_entropy(*args, **kwargs)
+        result = function(*args, **kwargs)
+        # A cast to the logits' device or type takes nothing of their values.
+        sources = args[:1] if function.__name__ in ("to", "type_as") else (args, kwargs)
+        if any(map(scope.is_derived, _private.tree_leaves(sources))):
+            scope.note_derived(result)
+        return result
