@@ -116,3 +116,41 @@ def exact_xent(
         entropy=entropy,
         prediction=prediction,
     )
+
+
+def exact_divergence(x, teacher, beta=0, temperature=1, softcap=None, teacher_softcap=None):
+    """One row's loss and gradient, and the size of the terms that cancel in that."""
+    if not all(np.isfinite(np.max(np.asarray(side, np.float64))) for side in (x, teacher)):
+        return math.nan, np.full(len(x), math.nan), 0
+
+    def softmax(row, cap):
+        row = [_number(v) for v in row]
+        capped = [cap * mpmath.tanh(v / cap) if cap and mpmath.isfinite(v) else v for v in row]
+        e = np.array([mpmath.exp((z - max(capped)) / _number(temperature)) for z in capped])
+        return e / sum(e), [
+            mpmath.sech(v / cap) ** 2 if cap and mpmath.isfinite(v) else 1 for v in row
+        ]
+
+    def log_ratios(a, b):
+        """Each a * log(a / b)."""
+        return np.array(
+            [
+                0 if not u else u * mpmath.log(u / v) if v else mpmath.inf
+                for u, v in zip(a, b, strict=True)
+            ]
+        )
+
+    (p, slope), t, beta = softmax(x, softcap), softmax(teacher, teacher_softcap)[0], _number(beta)
+    if beta == 0:
+        loss, u = sum(log_ratios(t, p)), p - t
+    elif beta == 1:
+        loss, u = sum(log_ratios(p, t)), log_ratios(p, t)
+    else:
+        m = beta * t + (1 - beta) * p
+        u = (1 - beta) * log_ratios(p, m)
+        loss = beta * sum(log_ratios(t, m)) + sum(u)
+    if mpmath.isinf(sum(u)):
+        return math.inf, np.full(len(x), math.nan), 0
+    others = np.delete(u, p.argmax())
+    size = sum(abs(others)) / temperature if beta else 0
+    return float(loss), np.array((u - p * sum(u)) * slope / temperature, np.float64), float(size)

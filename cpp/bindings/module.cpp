@@ -14,6 +14,22 @@ double evaluate_problem(py::handle given) {
   return loss;
 }
 
+double diverge(py::handle given) {
+  StagedProblem problem = read_rows(given);
+  read_matrix(FX_FIELD(given, teacher), problem.probabilities);
+  const py::object loss = FX_FIELD(given, loss);
+  const auto [teacher_share, student_share] =
+      FX_FIELD(loss, shares).cast<std::pair<double, double>>();
+  Divergence divergence{teacher_share, student_share, 0};
+  read_number(FX_FIELD(loss, teacher_softcap), divergence.teacher_softcap);
+  read_number(FX_FIELD(loss, softcap), problem.softcap);
+  read_number(FX_FIELD(loss, temperature), problem.temperature);
+  problem.divergence = &divergence;
+  double value = 0;
+  without_gil([&] { value = evaluate_stages(problem); });
+  return value;
+}
+
 double scan_problem(py::handle given, py::handle row_weights) {
   const StagedProblem problem = read_problem(given);
   double *const weights = static_cast<double*>(data_of(row_weights)), denominator = 0;
@@ -42,6 +58,7 @@ PYBIND11_MODULE(_xent_core, module, py::mod_gil_not_used()) {
   py::register_local_exception_translator(translate_bad_label);
   module.def("evaluate", evaluate_problem);
   module.def("evaluate_dense", evaluate_dense);
+  module.def("diverge", diverge);
   module.def("scan", scan_problem);
   module.def("measure", measure_problem);
   module.def("instruction_sets", instruction_sets);

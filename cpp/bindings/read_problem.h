@@ -98,18 +98,29 @@ void without_gil(Work work) {
   if (failure) std::rethrow_exception(failure);
 }
 
-// `given` keeps the arrays alive.
-inline StagedProblem read_problem(py::handle given) {
+// The fields that every kind of problem has. `given` keeps the arrays alive.
+inline StagedProblem read_rows(py::handle given) {
   StagedProblem problem;
   const py::array logits = as_array(FX_FIELD(given, logits));
   problem.classes = logits.shape(logits.ndim() - 1);
   problem.rows = logits.size() / problem.classes;
   read_matrix(logits, problem.logits);
+  problem.row_weight = column_of(FX_FIELD(given, sample_weight));
+  read_number(FX_FIELD(given, divisor), problem.normalizer);
+  read_number(FX_FIELD(given, grad_scale), problem.grad_scale);
+  read_number(FX_FIELD(given, threads), problem.threads);
+  read_matrix(FX_FIELD(given, out), problem.out);
+  problem.row_loss = data_of(FX_FIELD(given, row_loss));
+  if (problem.row_loss) problem.reduction = Reduction::none;
+  return problem;
+}
+
+inline StagedProblem read_problem(py::handle given) {
+  StagedProblem problem = read_rows(given);
   problem.labels = column_of(FX_FIELD(given, labels));
   problem.has_ignore_index = read_number(FX_FIELD(given, ignore_index), problem.ignore_index);
   read_matrix(FX_FIELD(given, probabilities), problem.probabilities);
   problem.class_weight = static_cast<const double*>(data_of(FX_FIELD(given, weight)));
-  problem.row_weight = column_of(FX_FIELD(given, sample_weight));
   if (const py::object shard = FX_FIELD(given, shard); !shard.is_none()) {
     read_number(FX_FIELD(shard, first_class), problem.first_class);
     problem.other_classes = FX_FIELD(shard, all_classes).cast<std::int64_t>() - problem.classes;
@@ -117,16 +128,10 @@ inline StagedProblem read_problem(py::handle given) {
   problem.statistics = static_cast<const Statistics*>(data_of(FX_FIELD(given, statistics)));
 
   read_loss(FX_FIELD(given, loss), problem);
-  read_number(FX_FIELD(given, divisor), problem.normalizer);
-  read_number(FX_FIELD(given, grad_scale), problem.grad_scale);
-  read_number(FX_FIELD(given, threads), problem.threads);
 
   if (const py::object form = FX_FIELD(given, softmax_form); !form.is_none())
     problem.output = form.cast<std::string>() == "softmax" ? Output::softmax : Output::log_softmax;
-  read_matrix(FX_FIELD(given, out), problem.out);
   read_matrix(FX_FIELD(given, hessian), problem.hessian);
-  problem.row_loss = data_of(FX_FIELD(given, row_loss));
-  if (problem.row_loss) problem.reduction = Reduction::none;
   problem.logsumexp = data_of(FX_FIELD(given, logsumexp));
   problem.entropy = data_of(FX_FIELD(given, entropy));
   problem.prediction = static_cast<std::int64_t*>(data_of(FX_FIELD(given, prediction)));

@@ -36,9 +36,10 @@ void require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(rule);
 }
 
+bool is_scale(double x) { return x >= 1e-300 && x <= 1e300; }
+
 // For callers from C++. Python has checked all of this, and more, in its own words.
 void check(const Problem& problem) {
-  const auto is_scale = [](double x) { return x >= 1e-300 && x <= 1e300; };
   const int targets = !!problem.labels.data + !!problem.probabilities.data;
   require(problem.rows >= 0 && problem.classes > 0, "rows must be >= 0, and classes > 0");
   require(problem.label_smoothing >= 0 && problem.label_smoothing <= 1,
@@ -90,6 +91,24 @@ double scan(const StagedProblem& problem, double* row_weights) {
 }
 
 double evaluate(const Problem& problem) { return evaluate_stages({problem}); }
+
+double evaluate_divergence(const DivergenceProblem& given) {
+  require(given.beta >= 0 && given.beta <= 1, "beta must be from 0 to 1");
+  require(given.teacher_softcap == 0 || is_scale(given.teacher_softcap),
+          "teacher_softcap must be 0, or from 1e-300 to 1e300");
+  require(given.teacher.data || given.rows == 0, "teacher must be given");
+  const Divergence divergence{given.beta, 1 - given.beta, given.teacher_softcap};
+  StagedProblem problem;
+  problem.divergence = &divergence;
+  problem.rows = given.rows, problem.classes = given.classes, problem.threads = given.threads;
+  problem.logits = given.logits, problem.probabilities = given.teacher;
+  problem.row_weight = given.row_weight;
+  problem.temperature = given.temperature, problem.softcap = given.softcap;
+  problem.reduction = given.reduction, problem.normalizer = given.normalizer;
+  problem.grad_scale = given.grad_scale, problem.out = given.out, problem.row_loss = given.row_loss;
+  return evaluate_stages(problem);
+}
+
 double denominator(const Problem& problem) { return scan({problem}, nullptr); }
 
 std::vector<std::string> instruction_sets() {

@@ -10,6 +10,11 @@ struct Statistics {
   double max, rest, mass, gap, low_mass, top_mass, label_logit;
 };
 
+struct Divergence {
+  double teacher_share, student_share;  // of the mixture
+  double teacher_softcap;
+};
+
 // The matrices hold one shard of the classes. Labels and class weights refer to all of them.
 struct StagedProblem : Problem {
   std::int64_t first_class = 0, other_classes = 0;
@@ -19,6 +24,9 @@ struct StagedProblem : Problem {
   Statistics* measured = nullptr;
   // If given, these are the whole rows' statistics, and the call finishes and writes from them.
   const Statistics* statistics = nullptr;
+
+  // If given, the loss is this divergence, and `probabilities` holds the teacher's logits.
+  const Divergence* divergence = nullptr;
 };
 
 double evaluate_stages(const StagedProblem& problem);

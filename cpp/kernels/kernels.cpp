@@ -1,6 +1,7 @@
 // Chooses a kernel and spreads its groups of rows over threads. Built once per instruction set.
 #include "core/kernels.h"
 
+#include "kernels/divergence_kernel.h"
 #include "kernels/lane_mover.h"
 #include "kernels/long_row_kernel.h"
 #include "kernels/tile_kernel.h"
@@ -54,6 +55,10 @@ double run_in(const StagedProblem& problem, double divisor) {
   const Plan<T> plan(problem, divisor);
   const Index worthwhile = problem.rows * (problem.classes + kRowCost) / kElementsPerThread;
   const int threads = static_cast<int>(greater(1, lesser(problem.threads, worthwhile)));
+  if (problem.divergence) {
+    return suits_lanes<T>(problem) ? run_groups<DivergenceKernel<T, LaneMover<T>>>(plan, threads, 1)
+                                   : run_groups<DivergenceKernel<T, RowMover<T>>>(plan, threads, 1);
+  }
   if (suits_lanes<T>(problem)) return run_groups<TileKernel<T, LaneMover<T>>>(plan, threads, 1);
   if (problem.classes <= LongRowKernel<T>::kLongestBlock) {
     return run_groups<TileKernel<T, RowMover<T>>>(plan, threads, 1);

@@ -86,6 +86,15 @@ class Exp {
     return fma(polynomial(f, Format<T>::kExp2), f, 1) * power;
   }
 
+  // The same, and itself minus 1 within 3 ulp of that.
+  template <int N>
+  FX_INLINE Vec<T, N> operator()(Vec<T, N> x, Vec<T, N>& minus_1) const {
+    Vec<T, N> power;
+    const Vec<T, N> f = reduce(x, power), part = f * polynomial(f, Format<T>::kExp2m1);
+    minus_1 = fma(power, part, power - 1);
+    return fma(power, part, power);
+  }
+
   // Returns f in [-1/2, 1/2] and a power of two such that exp(x / unit) = power * 2^f.
   template <bool kUnitIs1 = false, int N>
   FX_INLINE Vec<T, N> reduce(Vec<T, N> x, Vec<T, N>& power) const {
@@ -135,10 +144,8 @@ class Softcap {
     using V = Vec<T, N>;
     const auto sign = V(T(-0.0)).template as<Int<T>>();
     const V minus_size = (x.template as<Int<T>>() | sign).template as<T>();
-    V power;
-    const V f = exp_.reduce(minus_size, power);
-    const V part = f * polynomial(f, Format<T>::kExp2m1);
-    const V decay = fma(power, part, power), decay_minus_1 = fma(power, part, power - 1);
+    V decay_minus_1;
+    const V decay = exp_(minus_size, decay_minus_1);
     const V inverse = 1 / (decay_minus_1 + 2);
     const V size = decay_minus_1 * inverse * -cap_;
     const V capped =

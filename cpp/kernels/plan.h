@@ -90,6 +90,10 @@ inline bool float_suffices(const StagedProblem& problem) {
         problem.label_smoothing, problem.grad_scale, problem.normalizer}) {
     found |= is_extreme(option);
   }
+  if (const Divergence* divergence = problem.divergence) {
+    found |= is_extreme(divergence->teacher_share) || is_extreme(divergence->student_share) ||
+             is_extreme(divergence->teacher_softcap) || problem.probabilities.type == Type::float64;
+  }
   if (problem.class_weight) {
     for (Index c = 0; c < problem.all_classes(); ++c) found |= is_extreme(problem.class_weight[c]);
   }

@@ -85,6 +85,13 @@ class RowGroup {
     return emit_losses();
   }
 
+  // In place of `finish`, for a kernel that has found the losses itself.
+  double finish_with(const PerRow& losses) {
+    for (Index r = 0; r < padded_rows; r += V::kLanes)
+      if_counted(r, V::load(losses + r)).store(loss_ + r);
+    return emit_losses();
+  }
+
   Index first = 0, rows = 0, padded_rows = 0;
   bool all_count = false;
   alignas(64) Sums<T, kMaxGroup> sums{};  // this and the next are for the kernel to fill in

@@ -6,6 +6,7 @@
 //   write_except(...)  the same in place, but one class of each row gets a given value
 //   pick(values, cls)  one class of each row, or -inf if it lies outside the span
 //   sum(body)          adds up the Pair that the body returns
+//   long_sum(body)     the same, for a span of more classes than a block has
 //   largest(values)    the maximum, at least kLowest; a NaN may or may not show in it
 #pragma once
 
@@ -104,14 +105,28 @@ struct RowSpan {
   }
 
   template <class Body>
-  FX_INLINE Pair<T> sum(Body body) const {
+  FX_INLINE Pair<T> sum(Body body, Index at = 0) const {
     Vec<T> first = 0, second = 0;
-    each([&](auto cursor) FX_LAMBDA {
-      const auto terms = body(cursor);
-      first = first + cursor.fold(terms.first);
-      second = second + cursor.fold(terms.second);
-    });
+    each(
+        [&](auto cursor) FX_LAMBDA {
+          const auto terms = body(cursor);
+          first = first + cursor.fold(terms.first);
+          second = second + cursor.fold(terms.second);
+        },
+        at);
     return {fold_lanes(first, Add{}), fold_lanes(second, Add{})};
+  }
+
+  template <class Body>
+  FX_INLINE Pair<T> long_sum(Body body) const {
+    CompensatedSum<double> first, second;
+    for (Index begin = 0, end; begin < classes; begin = end) {
+      // The last block takes a remainder that is shorter than a register.
+      end = begin + kBlock + kWidth<T> > classes ? classes : begin + kBlock;
+      const Pair<T> part = RowSpan{end}.sum(body, begin);
+      first.add(part.first), second.add(part.second);
+    }
+    return {static_cast<T>(first.value()), static_cast<T>(second.value())};
   }
 
   FX_INLINE T largest(const T* values) const {
@@ -190,6 +205,11 @@ struct LaneSpan {
       second.add(part.second);
     }
     return {first.value(), second.value()};
+  }
+
+  template <class Body>
+  FX_INLINE Pair<Value> long_sum(Body body) const {
+    return sum(body);
   }
 
   FX_INLINE Value largest(const T* values) const {

@@ -2,6 +2,7 @@
 
 from fused_xent._api.batch import Result
 from fused_xent._api.config import show_config
+from fused_xent._api.divergence import divergence, fused_softmax_divergence
 from fused_xent._api.linear import LinearResult, fused_linear_xent
 from fused_xent._api.loss import cross_entropy, fused_softmax_xent
 from fused_xent._api.softmax import entropy, log_softmax, logsumexp, softmax
@@ -15,8 +16,10 @@ __all__ = [
     "Result",
     "__version__",
     "cross_entropy",
+    "divergence",
     "entropy",
     "fused_linear_xent",
+    "fused_softmax_divergence",
     "fused_softmax_xent",
     "get_num_threads",
     "log_softmax",

@@ -78,6 +78,29 @@ struct Problem {
   double focal_gamma = 0;
 };
 
+// The divergence of the student's softmax p from the teacher's t. The fields that Problem has too
+// mean the same here.
+struct DivergenceProblem {
+  std::int64_t rows = 0;
+  std::int64_t classes = 0;
+  InputMatrix logits;  // the student's
+  InputMatrix teacher;
+  Column row_weight;
+
+  // 0 gives KL(t | p), and 1 gives KL(p | t). In between it is beta KL(t | m) + (1 - beta) KL(p |
+  // m) with m = beta t + (1 - beta) p.
+  double beta = 0;
+  double temperature = 1;
+  double softcap = 0, teacher_softcap = 0;
+  Reduction reduction = Reduction::mean;
+  double normalizer = -1;
+  double grad_scale = 1;
+
+  OutputMatrix out;  // the student's gradient
+  void* row_loss = nullptr;
+  int threads = 1;
+};
+
 // A label that is neither a class nor `ignore_index`.
 struct BadLabel : std::out_of_range {
   explicit BadLabel(std::int64_t at)
@@ -89,6 +112,7 @@ struct BadLabel : std::out_of_range {
 // to the type of `row_loss`. Throws before it writes anything: BadLabel, std::invalid_argument or
 // std::bad_alloc. Safe to call from many threads at once and in a forked child.
 double evaluate(const Problem& problem);
+double evaluate_divergence(const DivergenceProblem& problem);
 
 // The denominator of the mean, whatever `normalizer` says. Reads no logits. Throws BadLabel.
 double denominator(const Problem& problem);

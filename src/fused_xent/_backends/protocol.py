@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.divergence import Divergence
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -82,6 +83,21 @@ class Problem:
     prediction: Array | None = None  # column of int64
 
 
+@dataclasses.dataclass
+class DivergenceProblem:
+    """Its fields mean what they mean in Problem."""
+
+    logits: Array
+    teacher: Array  # matrix
+    loss: Divergence
+    threads: int
+    sample_weight: Array | None = None
+    divisor: float | None = None
+    grad_scale: float = 1.0
+    out: Array | None = None
+    row_loss: Array | None = None
+
+
 class BadRowError(Exception):
     """A backend's report of the first row whose label is no class. Its argument is the row."""
 
@@ -100,3 +116,6 @@ class Backend(Protocol):
 
         Returns the reduced loss, rounded to its type, unless the problem has `row_loss`.
         """
+
+    def diverge(self, problem: DivergenceProblem, /) -> float:
+        """As `evaluate`, for a divergence."""

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fused_xent._backends.divergence_formulas import divergence_rows
 from fused_xent._backends.protocol import (
     FLOAT64,
     LONE_TOP_REST,
@@ -11,6 +12,7 @@ from fused_xent._backends.protocol import (
     STATISTICS,
     Array,
     BadRowError,
+    DivergenceProblem,
     Problem,
     Shard,
 )
@@ -164,3 +166,23 @@ def evaluate(problem: Problem, /) -> float:
         emit(problem.hessian, d2z * (s / divisor / temperature / temperature), differentiable)
     reduced = np.where(s != 0, loss, 0).sum() / divisor if divisor else math.nan
     return float(LOSS_TYPES[problem.logits.dtype].type(reduced))
+
+
+@default_float_mode
+def diverge(problem: DivergenceProblem, /) -> float:
+    x, teacher, loss = _as_rows(problem.logits), _as_rows(problem.teacher), problem.loss
+    if problem.logits.dtype == FLOAT64 and loss.temperature != 1:
+        x, teacher = x.astype(np.longdouble), teacher.astype(np.longdouble)  # See `exponentiate`.
+    s = np.ones(len(x)) if problem.sample_weight is None else problem.sample_weight.astype(FLOAT64)
+    divisor = s.sum() if problem.divisor is None else problem.divisor
+    losses, grad = divergence_rows(np, x, teacher, loss, problem.out is not None)
+    losses = _product(s, losses[:, 0])
+    if problem.row_loss is not None:
+        problem.row_loss[...] = losses
+    if problem.out is not None:
+        grad = grad * (s / divisor * problem.grad_scale)[:, None]
+        grad = np.where((s != 0)[:, None] & (divisor != 0), grad, 0).astype(FLOAT64)
+        problem.out[...] = grad.reshape(problem.out.shape)
+    return float(
+        LOSS_TYPES[problem.logits.dtype].type(losses.sum() / divisor if divisor else math.nan)
+    )

@@ -42,6 +42,13 @@ def check_weight_shapes(
         )
 
 
+def check_teacher_shape(name: str, teacher: Shaped, student: Shaped) -> None:
+    if tuple(teacher.shape) != tuple(student.shape):
+        raise ValueError(
+            f"{name} must have the student's shape {tuple(student.shape)}, got {tuple(teacher.shape)}"
+        )
+
+
 def label_type(dtype: DType) -> DType:
     """The type in which backends read labels of this one."""
     if dtype in LABEL_TYPES:

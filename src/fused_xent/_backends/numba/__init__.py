@@ -10,9 +10,16 @@ from typing import Final
 import numpy as np
 
 from fused_xent._backends import protocol
-from fused_xent._backends.numba import primitives
+from fused_xent._backends.numba import divergence, primitives
 from fused_xent._backends.numba.kernel import TASK, decode_labels, run_rows, scratch_size
-from fused_xent._backends.protocol import INT64, Array, BadRowError, Problem, Shard
+from fused_xent._backends.protocol import (
+    INT64,
+    Array,
+    BadRowError,
+    DivergenceProblem,
+    Problem,
+    Shard,
+)
 from fused_xent._backends.range_reduction import split_period
 from fused_xent._runtime.float_mode import default_float_mode
 
@@ -36,11 +43,28 @@ def _unit(unit: float) -> tuple[float, float, float]:
     return 1 / unit, *split_period(unit, 40)
 
 
-def _run_on_threads(run: Callable[[Array, int, int], None], rows: int, problem: Problem) -> None:
+def _describe(task: np.void, problem: Problem | DivergenceProblem, *names: str) -> Array:
+    """Fill in the task's matrices, and return the kernel's `geometry`."""
+    geometry = [problem.logits.shape[:-1] or (1,)]
+    for name in names:
+        matrix = getattr(problem, name)
+        geometry.append((problem.logits if matrix is None else matrix).strides[:-1] or (0,))
+        if matrix is not None:
+            step = matrix.strides[-1] // matrix.itemsize
+            task[name] = _address(matrix), _CODES[matrix.dtype], step
+    return np.array(geometry, INT64)
+
+
+def _run_on_threads(
+    run: Callable[[Array, int, int], None],
+    rows: int,
+    problem: Problem | DivergenceProblem,
+    room: int,
+) -> None:
     """Threads of the call's own keep it safe under fork, and they inherit its float mode."""
     work = problem.logits.size + 16 * rows
     threads = max(1, min(problem.threads, rows, work // _ELEMENTS_PER_THREAD))
-    scratch = np.empty((threads, scratch_size(problem.logits.shape[-1])))
+    scratch = np.empty((threads, room))
     bounds = [rows * part // threads for part in range(threads + 1)]
     shares = list(zip(scratch, bounds, bounds[1:], strict=False))
     run(scratch[0], 0, 0)  # This compiles, so that an error is raised here and not in a worker.
@@ -84,13 +108,8 @@ class _Call:
         """Return the rows' losses; or, with `measured`, only fill that with their statistics."""
         problem, loss, rows = self.problem, self.problem.loss, len(self.labels)
         tasks = np.zeros(1, TASK)
-        task, geometry = tasks[0], [problem.logits.shape[:-1] or (1,)]
-        for name in "logits", "probabilities", "out", "hessian":
-            matrix = getattr(problem, name)
-            geometry.append((problem.logits if matrix is None else matrix).strides[:-1] or (0,))
-            if matrix is not None:
-                step = matrix.strides[-1] // matrix.itemsize
-                task[name] = _address(matrix), _CODES[matrix.dtype], step
+        task = tasks[0]
+        geometry = _describe(task, problem, "logits", "probabilities", "out", "hessian")
         task["temperature"] = _unit(loss.temperature)
         if loss.softcap is not None:
             task["softcap"], task["half_softcap"] = loss.softcap, _unit(loss.softcap / 2)
@@ -113,8 +132,9 @@ class _Call:
             task["prediction"] = _address(problem.prediction)
 
         losses = np.zeros(rows)
-        arguments = tasks, np.array(geometry, INT64), self.labels, self.weights, losses
-        _run_on_threads(functools.partial(run_rows, *arguments), rows, problem)
+        arguments = tasks, geometry, self.labels, self.weights, losses
+        room = scratch_size(problem.logits.shape[-1])
+        _run_on_threads(functools.partial(run_rows, *arguments), rows, problem, room)
         for name, column in columns.items():
             getattr(problem, name)[...] = column
         return losses
@@ -137,8 +157,32 @@ def measure(problem: Problem, statistics: Array, /) -> None:
 @default_float_mode
 def evaluate(problem: Problem, /) -> float:
     call = _Call(problem)
-    losses = call.run()
+    return _reduce(problem, call.run(), call.divisor)
+
+
+@default_float_mode
+def diverge(problem: DivergenceProblem, /) -> float:
+    loss, tasks, classes = problem.loss, np.zeros(1, divergence.TASK), problem.logits.shape[-1]
+    task, rows = tasks[0], math.prod(problem.logits.shape[:-1])
+    geometry = _describe(task, problem, "logits", "teacher", "out")
+    weights = (
+        np.ones(rows) if problem.sample_weight is None else problem.sample_weight.astype(float)
+    )
+    divisor = float(weights.sum()) if problem.divisor is None else problem.divisor
+    for name in "softcap", "teacher_softcap":
+        if (cap := getattr(loss, name)) is not None:
+            task[name], task[f"half_{name}"] = cap, _unit(cap / 2)
+    task["temperature"], task["classes"] = _unit(loss.temperature), classes
+    task["teacher_share"], task["student_share"] = loss.shares
+    task["scale"] = problem.grad_scale / (divisor or 1) / loss.temperature
+    task["zero_derivatives"], losses = divisor == 0, np.zeros(rows)
+    run = functools.partial(divergence.run_rows, tasks, geometry, weights, losses)
+    _run_on_threads(run, rows, problem, divergence.PLANES * classes + 16)
+    return _reduce(problem, losses, divisor)
+
+
+def _reduce(problem: Problem | DivergenceProblem, losses: Array, divisor: float) -> float:
     if problem.row_loss is not None:
         problem.row_loss[...] = losses
-    reduced = losses.sum() / call.divisor if call.divisor else math.nan
+    reduced = losses.sum() / divisor if divisor else math.nan
     return float(protocol.LOSS_TYPES[problem.logits.dtype].type(reduced))

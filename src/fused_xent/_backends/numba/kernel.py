@@ -9,8 +9,11 @@ from fused_xent._backends.numba.primitives import (
     F32,
     I32,
     I64,
+    MATRIX,
+    UNIT,
     Pointer,
     Record,
+    apply_softcap,
     compiled,
     doubles,
     entry_point,
@@ -20,18 +23,16 @@ from fused_xent._backends.numba.primitives import (
     int64s,
     largest,
     load,
+    row_address,
     statistics_at,
     store,
     total,
 )
 from fused_xent._backends.protocol import LONE_TOP_REST, STATISTICS, Array
 
-# Arrays are given by address, which is 0 for one that is absent. Steps are in elements.
-_MATRIX: Final = [("address", "i8"), ("code", "i8"), ("step", "i8")]
-_UNIT: Final = [("inverse", "f8"), ("high", "f8"), ("low", "f8")]
 TASK: Final = np.dtype(
-    [(name, _MATRIX) for name in ("logits", "probabilities", "out", "hessian")]
-    + [(name, _UNIT) for name in ("temperature", "half_softcap")]
+    [(name, MATRIX) for name in ("logits", "probabilities", "out", "hessian")]
+    + [(name, UNIT) for name in ("temperature", "half_softcap")]
     + [(name, "f8") for name in ("softcap", "smoothing", "z_loss", "focal_gamma")]
     + [(name, "f8") for name in ("scale", "hessian_scale")]
     + [(name, "i8") for name in ("classes", "first_class", "all_classes", "weight")]
@@ -87,15 +88,6 @@ def decode_labels(
 
 
 @compiled()
-def _row_address(matrix: Record, geometry: Pointer, which: int, axes: int, row: int) -> int:
-    address = matrix.address
-    for axis in range(axes - 1, 0, -1):
-        row, index = divmod(row, geometry[axis])
-        address += index * geometry[which * axes + axis]
-    return int(address + row * geometry[which * axes])
-
-
-@compiled()
 def _first_largest(values: Pointer, n: int) -> int:
     best = 0
     for c in range(n):
@@ -104,20 +96,6 @@ def _first_largest(values: Pointer, n: int) -> int:
         if values[c] > values[best]:
             best = c
     return best
-
-
-@compiled()
-def _apply_softcap(task: Record, z: Pointer, slopes: Pointer) -> None:
-    for c in range(task.classes):
-        slopes[c] = -abs(z[c])
-    exponentiate(slopes, task.classes, 0.0, task.half_softcap, task.logits.code)
-    for c in range(task.classes):
-        decay = slopes[c]
-        if math.isinf(z[c]):
-            slopes[c] = 1
-        else:
-            slopes[c] = 4 * decay / (1 + decay) ** 2
-            z[c] = task.softcap * math.tanh(z[c] / task.softcap)
 
 
 @compiled()
@@ -268,7 +246,7 @@ def _run_stages(
     if task.prediction:
         int64s(task.prediction)[row] = _first_largest(z, n)
     if task.softcap:
-        _apply_softcap(task, z, side)
+        apply_softcap(z, side, n, task.softcap, task.half_softcap, task.logits.code)
     if _has_masses(task):
         _fill_masses(task, a)
     if task.statistics:
@@ -306,16 +284,16 @@ def run_rows(
     kept = task.measured | task.statistics
     for row in range(first, end):
         if weights[row] != 0:
-            load(_row_address(x, where, _LOGITS, axes, row), x.code, x.step, n, z)
+            load(row_address(x, where, _LOGITS, axes, row), x.code, x.step, n, z)
             if q.address:
-                load(_row_address(q, where, _PROBABILITIES, axes, row), q.code, q.step, n, a)
+                load(row_address(q, where, _PROBABILITIES, axes, row), q.code, q.step, n, a)
             found = statistics_at(kept + row * _STATISTICS_BYTES if kept else base + 32 * n)
             losses[row] = _run_stages(task, row, labels[row], weights[row], scratch, found)
         if out.address:
             if weights[row] == 0 or task.zero_derivatives:
                 for c in range(n):
                     z[c] = side[c] = 0
-            store(z, n, _row_address(out, where, _OUT, axes, row), out.code, out.step)
+            store(z, n, row_address(out, where, _OUT, axes, row), out.code, out.step)
         if hessian.address:
-            address = _row_address(hessian, where, _HESSIAN, axes, row)
+            address = row_address(hessian, where, _HESSIAN, axes, row)
             store(side, n, address, hessian.code, hessian.step)

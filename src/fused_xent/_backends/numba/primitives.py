@@ -24,6 +24,9 @@ Record = Any
 
 # The codes of the storage types.
 F16, BF16, F32, F64, I32, I64 = range(6)
+# Arrays are given by address, which is 0 for one that is absent. Steps are in elements.
+MATRIX: Final = [("address", "i8"), ("code", "i8"), ("step", "i8")]
+UNIT: Final = [("inverse", "f8"), ("high", "f8"), ("low", "f8")]
 
 
 _njit: Any = functools.partial(numba.njit, nogil=True, error_model="numpy")
@@ -89,6 +92,16 @@ def _to_half(value: float, code: int) -> Any:
     if size < 113 << 23:
         half = int(_bits_of_float(abs(single) + np.float32(0.5))) & 0x7FF
     return (0x7E00 if single != single else half) | (bits >> 16 & 0x8000)
+
+
+@compiled()
+def row_address(matrix: Record, geometry: Pointer, which: int, axes: int, row: int) -> int:
+    """The rows of `geometry` are the batch shape, and then each matrix's strides in bytes."""
+    address = matrix.address
+    for axis in range(axes - 1, 0, -1):
+        row, index = divmod(row, geometry[axis])
+        address += index * geometry[which * axes + axis]
+    return int(address + row * geometry[which * axes])
 
 
 @compiled()
@@ -178,6 +191,20 @@ def exponentiate(values: Pointer, n: int, top: float, unit: Record, code: int) -
             x = -1023.0 if x < -1023.0 else x
             rounded = x + _ROUND
             values[i] = _scaled_series(x - (rounded - _ROUND), _EXP2, rounded)
+
+
+@compiled()
+def apply_softcap(z: Pointer, slopes: Pointer, n: int, cap: float, half: Record, code: int) -> None:
+    for c in range(n):
+        slopes[c] = -abs(z[c])
+    exponentiate(slopes, n, 0.0, half, code)
+    for c in range(n):
+        decay = slopes[c]
+        if math.isinf(z[c]):
+            slopes[c] = 1
+        else:
+            slopes[c] = 4 * decay / (1 + decay) ** 2
+            z[c] = cap * math.tanh(z[c] / cap)
 
 
 @compiled(fastmath={"reassoc"})

@@ -1,0 +1,83 @@
+// One class's part of a divergence, from r = log(p / t). divergence_formulas.py has the same in
+// NumPy.
+#pragma once
+
+#include "kernels/plan.h"
+#include "kernels/spans.h"
+
+namespace fused_xent::FUSED_XENT_TARGET {
+
+// Up to this size, series take the place of differences that would cancel.
+constexpr double kNear = 0.5;
+
+template <class V>
+FX_INLINE V minus_abs(V x) {
+  using T = typename V::Element;
+  return (x.template as<Int<T>>() | V(T(-0.0)).template as<Int<T>>()).template as<T>();
+}
+
+// exp(x) - 1 - x for |x| <= kNear, from Taylor's series.
+template <class V>
+FX_INLINE V excess_series(V x) {
+  using T = typename V::Element;
+  static constexpr T kInverseFactorials[] = {
+      1. / 2,         1. / 6,          1. / 24,          1. / 120,          1. / 720,
+      1. / 5040,      1. / 40320,      1. / 362880,      1. / 3628800,      1. / 39916800,
+      1. / 479001600, 1. / 6227020800, 1. / 87178291200, 1. / 1307674368000};
+  constexpr int kTerms = sizeof(T) == 4 ? 7 : 14;
+  V sum = kInverseFactorials[kTerms - 1];
+#pragma GCC unroll 16
+  for (int k = kTerms - 2; k >= 0; --k) sum = fma(sum, x, kInverseFactorials[k]);
+  return sum * (x * x);
+}
+
+// The same for any x, given exp(x) - 1.
+template <class V>
+FX_INLINE V excess(V x, V expm1) {
+  return select(minus_abs(x) > typename V::Element(-kNear), excess_series(x), expm1 - x);
+}
+
+// Each returns the class's term of the loss, and u such that the gradient is u - p sum(u).
+template <class T, bool kReverse>
+struct KullbackLeibler {
+  Exp<T> exp{1};
+
+  template <class V>
+  FX_INLINE Pair<V> operator()(V r, V p, V t) const {
+    V minus_lack;
+    const V x = minus_abs(r), ratio = exp(x, minus_lack), larger = select(r > 0, p, t);
+    const V down = excess(x, minus_lack);
+    const V up = select(x > T(-kNear), fma(x, minus_lack, -down),
+                        select(ratio == 0, 0, ratio * x) - minus_lack);
+    // A masked class makes the loss infinite, even if the other side's probability has underflowed.
+    const V term = select(kReverse ? r < 0 : r > 0, larger * up,
+                          select(x == -kInfinity<T>, down, larger * down));
+    if constexpr (kReverse) return {term, select(r == -kInfinity<T>, 0, p * r)};
+    return {term, larger * select(r > 0, -minus_lack, minus_lack)};
+  }
+};
+
+template <class T>
+struct JensenShannon {
+  T teacher_share, student_share;
+  Exp<T> exp{1};
+
+  template <class V>
+  FX_INLINE Pair<V> operator()(V r, V p, V t) const {
+    V minus_lack;
+    const V ratio = max(V(kTiny<T>), exp(minus_abs(r), minus_lack));
+    const auto is_p_larger = r > 0;
+    const V own = select(is_p_larger, student_share, V(teacher_share));
+    const V other = select(is_p_larger, teacher_share, V(student_share));
+    // These are larger / m - 1 and m / smaller - 1.
+    const V above = -(other * minus_lack) / fma(other, ratio, own),
+            below = -(own * minus_lack) / ratio;
+    const V log_above = log1p(above), log_below = log1p(below);
+    const V term = fma(own, excess(-log_above, other * minus_lack),
+                       other * (ratio * excess(log_below, below)));
+    return {select(is_p_larger, p, t) * term,
+            p * student_share * select(is_p_larger, log_above, -log_below)};
+  }
+};
+
+}  // namespace fused_xent::FUSED_XENT_TARGET

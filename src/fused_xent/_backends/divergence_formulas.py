@@ -1,0 +1,100 @@
+"""The divergence in whole-array operations, of NumPy for the reference and of torch for devices.
+
+With r = log(p / t), each form is a sum of terms that are never negative, and that an error common
+to all r changes only in the second order. docs/mathematics.md derives them.
+"""
+
+import math
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from fused_xent._backends.protocol import LONE_TOP_REST
+from fused_xent._spec.divergence import Divergence
+
+Data: TypeAlias = Any  # an array or a tensor
+
+# Up to this size, series take the place of differences that would cancel.
+NEAR: Final = 0.5
+
+
+class _Side(NamedTuple):
+    z: Data
+    max: Data
+    e: Data
+    total: Data
+
+
+def _sum(terms: Data) -> Data:
+    return terms.sum(-1)[..., None]
+
+
+def _measure(xp: Any, x: Data, cap: float | None, temperature: float) -> _Side:
+    z = x if cap is None else xp.where(xp.isinf(x), x, cap * xp.tanh(x / cap))
+    top = xp.amax(z, -1)[..., None]
+    e = xp.exp((z - top) / temperature)
+    return _Side(z, top, e, _sum(e))
+
+
+def _excess(xp: Any, x: Data, expm1: Data) -> Data:
+    """exp(x) - 1 - x."""
+    series = 0.0
+    for k in range(9 if x.itemsize == 4 else 16, 1, -1):
+        series = series * x + 1 / math.factorial(k)
+    return xp.where(abs(x) < NEAR, series * x * x, expm1 - x)
+
+
+def _log_ratios(xp: Any, student: _Side, teacher: _Side, temperature: float) -> Data:
+    """Near the teacher, r comes from the differences of the logits and not from two softmaxes."""
+    at_top = xp.amax(xp.where(teacher.z == teacher.max, student.z, -math.inf), -1)[..., None]
+    lead, shift = (student.max - at_top) / temperature, xp.log(student.total / teacher.total)
+    d = ((student.z - teacher.z) - (at_top - teacher.max)) / temperature
+    gains = xp.where(abs(d) < NEAR, teacher.e * xp.expm1(d), student.e * xp.exp(lead) - teacher.e)
+    near = d - xp.log1p(_sum(gains) / teacher.total)
+    far = ((student.z - student.max) - (teacher.z - teacher.max)) / temperature - shift
+    r = xp.where(abs(lead + shift) < NEAR, near, far)
+    return xp.where(xp.isnan(r), 0, r)  # This class is masked on both sides.
+
+
+def _terms(xp: Any, r: Data, p: Data, t: Data, loss: Divergence) -> tuple[Data, Data]:
+    """Each class's part of the loss, and u such that the gradient is u - p * sum(u)."""
+    x, is_p_larger = -abs(r), r > 0
+    larger, ratio, lack = xp.where(is_p_larger, p, t), xp.exp(x), -xp.expm1(x)
+    teacher_share, student_share = loss.shares
+    if teacher_share == 0 or student_share == 0:
+        down = _excess(xp, x, -lack)
+        up = xp.where(x > -NEAR, -x * lack - down, lack + xp.where(ratio == 0, 0, ratio * x))
+        is_up = is_p_larger if teacher_share == 0 else ~is_p_larger
+        terms = xp.where(is_up, larger * up, xp.where(xp.isinf(x), math.inf, larger * down))
+        if teacher_share == 0:
+            return terms, larger * xp.where(is_p_larger, lack, -lack)
+        return terms, xp.where(r == -math.inf, 0, p * r)
+    ones = xp.ones_like(r)
+    own = xp.where(is_p_larger, student_share * ones, teacher_share * ones)
+    other = xp.where(is_p_larger, teacher_share * ones, student_share * ones)
+    ratio = xp.clip(ratio, xp.finfo(r.dtype).tiny, None)
+    # These are larger / m - 1 and m / smaller - 1.
+    above, below = other * lack / (own + other * ratio), own * lack / ratio
+    log_above, log_below = xp.log1p(above), xp.log1p(below)
+    terms = own * _excess(xp, -log_above, -other * lack)
+    terms = terms + other * (ratio * _excess(xp, log_below, below))
+    return larger * terms, student_share * p * xp.where(is_p_larger, log_above, -log_below)
+
+
+def divergence_rows(
+    xp: Any, logits: Data, teacher_logits: Data, loss: Divergence, with_gradient: bool = True
+) -> tuple[Data, Data]:
+    """Each row's loss, with the class axis kept, and its gradient. `xp` is NumPy or torch."""
+    student = _measure(xp, logits, loss.softcap, loss.temperature)
+    teacher = _measure(xp, teacher_logits, loss.teacher_softcap, loss.temperature)
+    p, r = student.e / student.total, _log_ratios(xp, student, teacher, loss.temperature)
+    terms, u = _terms(xp, r, p, teacher.e / teacher.total, loss)
+    undefined = 0 * (student.total + teacher.total)
+    if not with_gradient:
+        return _sum(terms) + undefined, None
+    pull = _sum(u) + undefined
+    grad = u - p * (pull + 0 * pull)
+    # The gradient sums to 0. At a top class that is alone, that finds it without cancelling.
+    is_top = (student.z == student.max) & (student.total < 1 + LONE_TOP_REST)
+    grad = xp.where(is_top, 0 * pull - _sum(xp.where(is_top, 0, grad)), grad) / loss.temperature
+    if loss.softcap is not None:
+        grad = grad * xp.where(xp.isinf(logits), 1, xp.cosh(logits / loss.softcap) ** -2)
+    return _sum(terms) + undefined, grad
