@@ -112,6 +112,8 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
         "small": {"out= / plain": (["out="], "plain"), "focal / plain": (["focal_gamma"], "plain")},
         "shards": {"ratio": (["one rank"], "whole")},
         "calls": speed_up,
+        "divergence": {"speed-up": (["torch", "torch.compile", "JAX"], OURS)},
+        "heads": {"over the products": ([OURS], "products"), "over TRL": (["TRL"], OURS)},
         "patch": speed_up,
         "beyond": speed_up,
         "jax": speed_up,
@@ -149,11 +151,11 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
                 if "peak_mib" in row[OURS]
             }
         )
-    if accuracy := tables.get("accuracy"):
-        found["accuracy"] = markdown(
+    for title in {"accuracy", "near"} & tables.keys():
+        found[title] = markdown(
             {
                 name: {kind: f"{row['time'][f'{kind}_error']:.1e}" for kind in ("loss", "gradient")}
-                for name, row in accuracy.items()
+                for name, row in tables[title].items()
             }
         )
     return found

@@ -6,7 +6,7 @@
 //   write_except(...)  the same in place, but one class of each row gets a given value
 //   pick(values, cls)  one class of each row, or -inf if it lies outside the span
 //   sum(body)          adds up the Pair that the body returns
-//   long_sum(body)     the same, for a span of more classes than a block has
+//   long_sum(body)     the same for any number of classes, and for a body too large to unroll
 //   largest(values)    the maximum, at least kLowest; a NaN may or may not show in it
 #pragma once
 
@@ -105,28 +105,34 @@ struct RowSpan {
   }
 
   template <class Body>
-  FX_INLINE Pair<T> sum(Body body, Index at = 0) const {
+  FX_INLINE Pair<T> sum(Body body) const {
     Vec<T> first = 0, second = 0;
-    each(
-        [&](auto cursor) FX_LAMBDA {
-          const auto terms = body(cursor);
-          first = first + cursor.fold(terms.first);
-          second = second + cursor.fold(terms.second);
-        },
-        at);
+    each([&](auto cursor) FX_LAMBDA {
+      const auto terms = body(cursor);
+      first = first + cursor.fold(terms.first);
+      second = second + cursor.fold(terms.second);
+    });
     return {fold_lanes(first, Add{}), fold_lanes(second, Add{})};
   }
 
   template <class Body>
   FX_INLINE Pair<T> long_sum(Body body) const {
-    CompensatedSum<double> first, second;
-    for (Index begin = 0, end; begin < classes; begin = end) {
-      // The last block takes a remainder that is shorter than a register.
-      end = begin + kBlock + kWidth<T> > classes ? classes : begin + kBlock;
-      const Pair<T> part = RowSpan{end}.sum(body, begin);
+    CompensatedSum<Vec<T>> first, second;
+    if (const Index left = classes & (kWidth<T> - 1)) {
+      const Edge edge{{classes - kWidth<T>}, lanes() >= static_cast<Int<T>>(kWidth<T> - left)};
+      const auto terms = body(edge);
+      first.add(edge.fold(terms.first)), second.add(edge.fold(terms.second));
+    }
+    for (Index at = 0; at + kWidth<T> <= classes;) {
+      Pair<Vec<T>> part{0, 0};
+      for (const Index end = lesser(classes, at + kPlainTerms * kWidth<T>); at + kWidth<T> <= end;
+           at += kWidth<T>) {
+        const auto terms = body(Cursor<1>{at});
+        part = {part.first + terms.first, part.second + terms.second};
+      }
       first.add(part.first), second.add(part.second);
     }
-    return {static_cast<T>(first.value()), static_cast<T>(second.value())};
+    return {fold_lanes(first.value(), Add{}), fold_lanes(second.value(), Add{})};
   }
 
   FX_INLINE T largest(const T* values) const {
@@ -186,7 +192,7 @@ struct LaneSpan {
     each([&](Cursor at) FX_LAMBDA { at.store(to, body(at), input); });
   }
 
-  template <class Body>
+  template <bool kIsLong = false, class Body>
   FX_INLINE Pair<Value> sum(Body body) const {
     const auto plain_sum = [&](Index begin, Index end) FX_LAMBDA {
       Value first = 0, second = 0;
@@ -197,7 +203,7 @@ struct LaneSpan {
       }
       return pair(first, second);
     };
-    if (classes <= kPlainTerms) return plain_sum(0, classes);
+    if (!kIsLong && classes <= kPlainTerms) return plain_sum(0, classes);
     CompensatedSum<Value> first, second;
     for (Index begin = 0; begin < classes; begin += kPlainTerms) {
       const Pair<Value> part = plain_sum(begin, lesser(classes, begin + kPlainTerms));
@@ -209,7 +215,7 @@ struct LaneSpan {
 
   template <class Body>
   FX_INLINE Pair<Value> long_sum(Body body) const {
-    return sum(body);
+    return sum<true>(body);
   }
 
   FX_INLINE Value largest(const T* values) const {

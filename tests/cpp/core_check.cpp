@@ -150,7 +150,62 @@ class Trial {
     return passed_;
   }
 
+  bool passes_divergence() {
+    const long classes = seed_ % 4 ? pick(1, 140) : pick(141, 9000),
+               rows = pick(1, classes > 140 ? 3 : 70);
+    const Type type = static_cast<Type>(pick(0, 3));
+    wide_ = type == Type::float64;
+    GuardedMatrix logits(type, rows, classes, random_), own_out(type, rows, classes, random_);
+    GuardedMatrix teacher(static_cast<Type>(pick(0, 3)), rows, classes, random_);
+    GuardedMatrix& out = chance() ? logits : own_out;
+    std::vector<double> losses(rows), row_weight(rows), wanted_losses(rows), wanted(rows * classes);
+    DivergenceProblem problem;
+    problem.rows = rows, problem.classes = classes, problem.threads = static_cast<int>(pick(1, 4));
+    problem.logits = logits, problem.teacher = teacher, problem.out = out;
+    problem.row_weight = {row_weight.data(), Type::float64}, problem.row_loss = losses.data();
+    problem.reduction = Reduction::sum, problem.temperature = 2, problem.beta = pick(0, 2) / 2.0;
+    for (long r = 0; r < rows; ++r) {
+      row_weight[r] = pick(0, 3);
+      for (long c = 0; c < classes; ++c)
+        logits.set(r, c, pick(-1000, 1000) / 99.0), teacher.set(r, c, pick(-1000, 1000) / 99.0);
+      const auto p = softmax_of_half(logits, r, classes), t = softmax_of_half(teacher, r, classes);
+      std::vector<long double> u(classes);
+      long double loss = 0, pull = 0;
+      for (long c = 0; c < classes; ++c) {
+        const double m = (p[c] + t[c]) / 2, beta = problem.beta;
+        u[c] = beta == 0   ? p[c] - t[c]
+               : beta == 1 ? p[c] * std::log(p[c] / t[c])
+                           : p[c] * std::log(p[c] / m) / 2;
+        loss += beta == 0   ? t[c] * std::log(t[c] / p[c])
+                : beta == 1 ? u[c]
+                            : u[c] + t[c] * std::log(t[c] / m) / 2;
+        pull += u[c];
+      }
+      wanted_losses[r] = static_cast<double>(row_weight[r] * loss);
+      for (long c = 0; c < classes; ++c)
+        wanted[r * classes + c] = static_cast<double>(row_weight[r] * (u[c] - p[c] * pull) / 2);
+    }
+    evaluate_divergence(problem);
+    for (long r = 0; r < rows; ++r) {
+      expect("divergence", column(losses, r), wanted_losses[r], row_weight[r]);
+      for (long c = 0; c < classes; ++c) {
+        const double want = wanted[r * classes + c];
+        expect("its gradient", out.get(r, c), want, row_weight[r] * std::fmin(1, 20.0 / classes),
+               out.rounding(want));
+      }
+    }
+    return passed_;
+  }
+
  private:
+  static std::vector<double> softmax_of_half(const GuardedMatrix& logits, long row, long classes) {
+    std::vector<double> p(classes);
+    long double total = 0;
+    for (long c = 0; c < classes; ++c) total += p[c] = std::exp(logits.get(row, c) / 2);
+    for (double& value : p) value = static_cast<double>(value / total);
+    return p;
+  }
+
   long pick(long low, long high) { return low + static_cast<long>(random_() % (high - low + 1)); }
   bool chance() { return pick(0, 2) == 0; }
 
@@ -194,7 +249,7 @@ int main(int argc, char** argv) {
     // Two callers at once, so that they also compete for the pool.
     const auto run_half = [&](unsigned first) {
       for (unsigned seed = first; seed < problems; seed += 2)
-        ++(Trial(seed).passes() ? passed : failed);
+        ++(Trial(seed).passes() && (seed % 3 || Trial(seed).passes_divergence()) ? passed : failed);
     };
     std::thread other(run_half, 1);
     run_half(0);

@@ -90,3 +90,9 @@ def test_the_loss_function_compiles_whole():
     model = tiny("llama")
     want, model.loss_function = step(model), causal_lm_loss
     assert_same_step(step(torch.compile(model, fullgraph=True, backend="aot_eager")), want)
+
+
+def test_the_distillation_example_learns():
+    distil = runpy.run_path(str(Path(__file__).parents[2] / "examples/distil_gpt2.py"))["distil"]
+    losses = distil(steps=3, rows=1)
+    assert losses[0] > losses[1] > losses[2] > 0

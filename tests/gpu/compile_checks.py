@@ -56,6 +56,10 @@ def check_every_branch_of_the_kernels():
     options = {"sample_weight": ones(2, 3, 4, 6), "softcap": 3.0, "reduction": "none"}
     compile_call(images, ones(2, 3, 4, 6), axis=1, ignore_index=None, **options)
     compile_call(ones(2, 3, 256)[:, :2], softcap=3.0, weight=ones(256), label_smoothing=0.1)
+    diverge, x = fused_xent.fused_softmax_divergence, ones(2, 50257).bfloat16()
+    compile_call(x, x.float(), diverge, beta=0.5, softcap=3.0, teacher_softcap=2.0)
+    compile_call(ones(2, 3).double(), ones(2, 3), diverge, beta=1)
+    compile_call(x, x, fused_xent.divergence)
     for function in fused_xent.softmax, fused_xent.log_softmax, fused_xent.logsumexp:
         compile_call(ones(2, 3), -1, function)
     with compiling_for(target) as kernels:

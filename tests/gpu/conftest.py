@@ -82,7 +82,17 @@ def accelerator(request, device, monkeypatch):
 
 @pytest.fixture
 def xent(device):
-    """`fused_softmax_xent` for NumPy arrays, by way of device tensors with the same strides."""
+    return by_way_of(device, fused_xent.fused_softmax_xent)
+
+
+@pytest.fixture
+def diverge(device):
+    call = by_way_of(device, fused_xent.fused_softmax_divergence)
+    return lambda logits, teacher_logits, **options: call(logits, teacher_logits, **options)
+
+
+def by_way_of(device, function):
+    """The function for NumPy arrays, by way of device tensors with the same strides."""
     import torch
 
     def send(array):
@@ -106,7 +116,7 @@ def xent(device):
     def call(logits, targets, out=None, **options):
         x = send(logits)
         options = {name: send(value) for name, value in options.items()}
-        found = fused_xent.fused_softmax_xent(
+        found = function(
             x, send(targets), out=x if out is logits else send(out), **options, backend="triton"
         )
         if out is not None:

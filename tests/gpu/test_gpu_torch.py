@@ -16,10 +16,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import test_accuracy
+import test_divergence
 import test_random_torch
+import test_torch_divergence
 from fused_xent._backends.protocol import Shard
 from fused_xent._inputs.tensors import to_library_of, view_of_torch
-from fused_xent.torch import _triton, cross_entropy, linear_cross_entropy, token_log_probs
+from fused_xent.torch import (
+    _triton,
+    cross_entropy,
+    linear_cross_entropy,
+    linear_divergence,
+    linear_token_log_probs,
+    token_log_probs,
+)
 from torch_models import eager, transformed
 
 
@@ -205,6 +214,22 @@ def test_the_linear_array_call(accelerator):
     for seed in range(12):
         with seeded(seed) as rng:
             check_linear_problem(call, rng)
+
+
+def test_divergences_from_equal_to_far_apart(accelerator):
+    call = functools.partial(test_torch_divergence.on_arrays, accelerator)
+    for seed in seeds(accelerator)[:150]:
+        test_divergence.check_random_problem(call, seed)
+
+
+def test_distillation_and_an_entropy_bonus(accelerator):
+    (x, y), (w, _) = problem(accelerator, 6, 8), problem(accelerator, 70, 8)
+    mask, teacher = torch.arange(6, device=accelerator) > 1, (x.detach().flip(0), w.detach())
+    p, t = (torch.distributions.Categorical(logits=F.linear(*layer)) for layer in ((x, w), teacher))
+    want = torch.distributions.kl_divergence(t, p)[2:].mean() + (p.log_prob(y) + p.entropy()).sum()
+    got = linear_divergence(x, w, *teacher, sample_weight=mask, chunk_size=4)
+    got = got + sum(linear_token_log_probs(x, w, y, return_entropy=True, chunk_size=4)).sum()
+    assert_close(with_gradients(got, x, w), with_gradients(want, x, w), rtol=1e-4, atol=1e-4)
 
 
 class Foreign:

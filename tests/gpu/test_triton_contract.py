@@ -5,6 +5,7 @@ import pytest
 
 import fused_xent
 import test_accuracy
+import test_divergence
 import test_edges
 import test_focal
 from fused_xent._inputs.tensors import to_library_of, view_of_torch
@@ -38,6 +39,16 @@ test_huge_softcap = test_accuracy.test_a_huge_softcap_changes_nothing
 test_focal_values = test_focal.test_worked_values
 test_focal_accuracy = test_focal.test_every_row_is_relatively_exact_up_to_the_limit_of_the_type
 test_focal_refusals = test_focal.test_what_does_not_go_with_it_is_refused
+test_divergence_values = test_divergence.test_worked_values
+test_divergence_softcaps = test_divergence.test_each_side_has_its_own_softcap
+test_divergence_reductions = test_divergence.test_reductions_and_masks
+test_divergence_arguments = test_divergence.test_bad_arguments
+
+
+@pytest.mark.parametrize(("width", "beta"), [(3, 1), (131, 0.3), (2051, 0)])
+def test_divergence_layouts(diverge, width, beta):
+    test_divergence.test_any_width_and_layout_in_place(diverge, width, 1e-3, beta)
+    test_divergence.test_equal_logits_give_exact_zeros(diverge, width, "float32", beta)
 
 
 class TestEdges:

@@ -44,9 +44,8 @@ def check_weight_shapes(
 
 def check_teacher_shape(name: str, teacher: Shaped, student: Shaped) -> None:
     if tuple(teacher.shape) != tuple(student.shape):
-        raise ValueError(
-            f"{name} must have the student's shape {tuple(student.shape)}, got {tuple(teacher.shape)}"
-        )
+        shapes = tuple(student.shape), tuple(teacher.shape)
+        raise ValueError(f"{name} must have the student's shape {shapes[0]}, got {shapes[1]}")
 
 
 def label_type(dtype: DType) -> DType:

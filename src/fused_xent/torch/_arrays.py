@@ -14,13 +14,15 @@ from fused_xent._api.batch import Result
 from fused_xent._backends.protocol import SoftmaxForm
 from fused_xent._inputs.axes import Axes, Axis, class_axes
 from fused_xent._inputs.outputs import check_out
+from fused_xent._inputs.targets import check_teacher_shape
 from fused_xent._inputs.tensors import Data, is_jax, mark_written, on_gpu
 from fused_xent._spec.checks import FINITE, check_number
 from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.divergence import Divergence
 from fused_xent._spec.reduction import PER_ROW, Reduction
 from fused_xent.torch import _triton
 from fused_xent.torch._call import Call, Targets, check_floats, loss_type
-from fused_xent.torch._chunks import Layer, Plan, sweep
+from fused_xent.torch._chunks import Layer, Plan, reduce_rows, row_scales, sweep
 from fused_xent.torch._dlpack import as_tensor, in_library_of, is_reversed, outline
 
 _NO_OPTIONS: Final = Call(CrossEntropy(), PER_ROW, -1, {})
@@ -104,6 +106,38 @@ class Arrays:
         if "hessian" in extras:
             found["hessian"] = torch.empty_like(self._x)
         _triton.write(self._x, self._targets, call, kept, grad, scale, found.get("hessian"))
+        return self._result(value, grad, out, found)
+
+    @torch.compiler.disable
+    def divergence(
+        self,
+        loss: Divergence,
+        axis: int,
+        reduction: str,
+        normalizer: Data,
+        grad_scale: Data = None,
+        out: Data = None,
+    ) -> Result:
+        """The targets are the teacher. Without a `grad_scale` there is no gradient."""
+        call, teacher = (
+            self._call(CrossEntropy(), axis, reduction, normalizer),
+            self._targets.target,
+        )
+        check_teacher_shape("teacher_logits", teacher, self._x)
+        teacher = teacher if teacher.is_floating_point() else teacher.double()
+        axes = Axes("logits", tuple(self._x.shape), axis)
+        scales, undefined = row_scales(axes, self._targets._replace(target=teacher), call)
+        grad, scale = None, 1.0 if grad_scale is None else self._scale(grad_scale)
+        if grad_scale is not None:
+            grad = torch.empty_like(self._x) if out is None else self._check_out(out)
+        x, teacher = self._x.movedim(axis, -1), teacher.movedim(axis, -1)
+        losses = _triton.diverge(
+            x, teacher, scales, loss, grad if grad is None else grad.movedim(axis, -1), scale
+        )
+        value = reduce_rows(losses, undefined, axes, call).to(loss_type(x))
+        return self._result(value, value if grad is None else grad, out, {})
+
+    def _result(self, value: Tensor, grad: Tensor, out: Data, found: dict[str, Tensor]) -> Result:
         if out is None:
             out = in_library_of(self._given, grad)
         elif is_reversed(out):

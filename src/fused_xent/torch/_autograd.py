@@ -24,7 +24,7 @@ _EARLY_BYTES: Final = 1 << 16
 def evaluate(
     logits: Tensor, targets: Targets, call: Call, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the loss, and the entropy if it is asked for."""
+    """Return the loss, and the entropy if it is asked for. That has a graph only from formulas."""
     route = _route.choose_route((logits,), targets, call, _kernel.serves(logits, call))
     if route is _route.DIRECT:
         if logits.requires_grad and torch.is_grad_enabled():
@@ -35,7 +35,7 @@ def evaluate(
         operands = logits, *targets, with_entropy
         loss, entropy, _ = _operators.run(torch.ops.fused_xent.loss, operands, call.pack())
         return loss, entropy if with_entropy else None
-    entropy = _formulas.entropy(logits, call) if with_entropy else None
+    entropy = _formulas.entropy(logits, targets, call) if with_entropy else None
     return (_rows if route is _route.ROWS else _formulas).loss(logits, targets, call), entropy
 
 

@@ -56,12 +56,7 @@ class Call(NamedTuple):
         return self.unread[name].to(widest_type(self.unread[name]))
 
     def uses(self, name: str) -> bool:
-        """A number that torch.compile keeps symbolic counts as used, which saves it a guard."""
-        value, default = getattr(self.loss, name), _DEFAULTS[name]
-        is_off = value is None if default is None else value == default
-        if torch.compiler.is_compiling():
-            is_off = torch.fx.experimental.symbolic_shapes.statically_known_true(is_off)
-        return name in self.unread or not is_off
+        return name in self.unread or not is_default(getattr(self.loss, name), _DEFAULTS[name])
 
     def read(
         self, all_devices: bool = False, pick: Callable[[Tensor], Tensor] = Tensor.detach
@@ -84,12 +79,7 @@ class Call(NamedTuple):
         numbers = {name: getattr(self.loss, name) for name in RANGES if self.uses(name)}
         if self.reduction.normalizer is not None:
             numbers["normalizer"] = self.reduction.normalizer
-        tensors = {
-            name: self.unread[name].detach()
-            if name in self.unread
-            else torch.ones((), dtype=torch.float64, device="cpu") * number
-            for name, number in numbers.items()
-        }
+        tensors = {k: number_as_tensor(self.unread.get(k, v)) for k, v in numbers.items()}
         names = " ".join(tensors)
         return list(tensors.values()), names, self.loss.ignore_index, self.reduction.kind, self.axis
 
@@ -100,6 +90,20 @@ class Call(NamedTuple):
         unread = dict(zip(names.split(), numbers, strict=True))
         reducing = Reduction(reduction, 1.0 if "normalizer" in unread else None)
         return Call(CrossEntropy(ignore_index), reducing, axis, unread)
+
+
+def is_default(value: float | None, default: float | None) -> bool:
+    """A number that torch.compile keeps symbolic is not, which saves it a guard."""
+    is_off = value is None if default is None else value == default
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(is_off)
+    return is_off
+
+
+def number_as_tensor(number: Number) -> Tensor:
+    if isinstance(number, Tensor):
+        return number.detach()
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
 def _read_call(axis: int, reduction: str, normalizer: Any, *loss_fields: Any) -> Call:

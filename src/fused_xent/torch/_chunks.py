@@ -1,8 +1,8 @@
 """The loop of the linear form over chunks of rows."""
 
 import math
-from collections.abc import Sequence
-from typing import Final, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,10 @@ from fused_xent._api.linear import check_linear_shapes
 from fused_xent._inputs.axes import Axes
 from fused_xent._spec.reduction import PER_ROW
 from fused_xent.torch import _formulas, _host, _kernel, _labels, _private, _route
-from fused_xent.torch._call import Call, Targets, loss_type
+from fused_xent.torch._call import Call, Targets, check_floats, loss_type
 from fused_xent.torch._products import Products, add_bias_gradient, add_weight_gradient, chunk_type
+
+Chunk: TypeAlias = slice | Tensor  # of the flat rows
 
 # An accelerator needs this many times as many rows to keep its matrix units busy.
 _DEVICE_FACTOR: Final = 10
@@ -28,6 +30,28 @@ class Layer(NamedTuple):
     def axes(self) -> Axes:
         """Check the shapes, and return the axes of the logits."""
         return check_linear_shapes("input", *self)
+
+    def product_type(
+        self, names: Sequence[str] = ("input", "linear_weight", "linear_bias")
+    ) -> torch.dtype:
+        """Check the types, and return that of the products' operands."""
+        given = dict(zip(names, self[: 2 if self.bias is None else 3], strict=False))
+        for name, tensor in given.items():
+            check_floats(name, tensor)
+        dtype, device = self.input.dtype, self.input.device.type
+        is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        if is_mixed and dtype != torch.float64:
+            return torch.get_autocast_dtype(device)
+        for name, tensor in given.items():
+            if tensor is not None and tensor.dtype != dtype:
+                raise TypeError(f"{name} must have the input's type {dtype}, got {tensor.dtype}")
+        return dtype
+
+    def logits(self, dtype: torch.dtype, dropped: Tensor) -> Tensor:
+        """All of them, under autograd. NaN in a dropped row must not reach the gradients."""
+        x = self.input.masked_fill(dropped[..., None] & ~self.input.isfinite(), 0)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return torch.nn.functional.linear(x.to(dtype), self.weight.to(dtype), bias)
 
 
 class Plan(NamedTuple):
@@ -61,17 +85,15 @@ def _evaluate(
     return losses.detach()
 
 
-def _chunk_size(x: Tensor, classes: int, call: Call, plan: Plan) -> int:
-    """The same on all ranks."""
-    if call.shard is not None:
-        classes = math.ceil(call.shard.all_classes / dist.get_world_size(call.group))
-    size = chunk_type(plan.dtype, x.device).itemsize
-    return plan.chunk_size or choose_chunk_size(
-        len(x), classes * size, 1 if x.is_cpu else _DEVICE_FACTOR
-    )
+def chunk_size(layer: Layer, plan: Plan, classes: int, copies: int = 1) -> int:
+    """`copies` counts the tensors of a chunk's size that exist at once."""
+    x = layer.input
+    size = classes * copies * chunk_type(plan.dtype, x.device).itemsize
+    rows = math.prod(x.shape[:-1])
+    return plan.chunk_size or choose_chunk_size(rows, size, 1 if x.is_cpu else _DEVICE_FACTOR)
 
 
-def _row_scales(axes: Axes, targets: Targets, call: Call) -> tuple[Tensor, Tensor]:
+def row_scales(axes: Axes, targets: Targets, call: Call) -> tuple[Tensor, Tensor]:
     """Each row's weight over the divisor, and what to add to the sum: NaN if there is no mean."""
     if _route.on_host(targets.target):
         weights, denominator = _host.scan(axes.shape, targets, call)
@@ -112,70 +134,100 @@ def _sweep(
     buffer: Tensor | None,
 ) -> Sweep:
     axes, sums = layer.axes(), loss_type(layer.input)
-    scales, undefined = _row_scales(axes, targets, call)
-    rows, classes, on_host = len(scales), axes.classes, _route.on_host(layer.input)
-    x = layer.input.reshape(rows, layer.input.shape[-1])
+    scales, undefined = row_scales(axes, targets, call)
+    rows, classes, counted = len(scales), axes.classes, scales != 0
     has_labels = Targets(targets.target).check_shapes(axes, classes)
     target = targets.target.reshape((rows,) if has_labels else (rows, classes))
-    # Logits that are all held anyway are one chunk, which reads the weight once.
-    is_held = plan.keeps_logits or kept is not None
-    size = max(rows, 1) if is_held else _chunk_size(x, classes, call, plan)
-    chunks: list[slice] | list[Tensor] = [slice(i, i + size) for i in range(0, rows, size)]
-    if on_host and len(counted := scales.nonzero()[:, 0]) < rows:
-        chunks = list(counted.tensor_split(math.ceil(len(counted) / size))) if len(counted) else []
-    if isinstance(upstream, Tensor):
-        upstream = _private.with_memory(upstream)
-        if upstream.ndim:
-            scales, upstream = torch.where(scales == 0, 0, scales * upstream.flatten()), None
+    if call.shard is not None:  # All ranks must have the same chunks.
+        classes = math.ceil(call.shard.all_classes / dist.get_world_size(call.group))
+    scales, factor = with_upstream(scales, upstream)
     unread = {name: t for name, t in call.unread.items() if name != "normalizer"}
-    row_call, factor = (
+    row_call, losses = (
         call._replace(reduction=PER_ROW, unread=unread),
-        1.0 if upstream is None else upstream,
+        scales.new_zeros(rows, dtype=sums),
     )
+
+    def evaluate(chunk: Chunk, logits: Tensor, grad: Tensor | None) -> None:
+        own = Targets(target[chunk], targets.weight, scales[chunk])
+        losses[chunk] = _evaluate(logits, own, row_call, grad, factor)
+
+    size = chunk_size(layer, plan, classes)
+    logits, gradients = run_chunks(layer, plan, counted, size, evaluate, kept, buffer)
+    return Sweep(reduce_rows(losses, undefined, axes, call), logits, gradients)
+
+
+def with_upstream(scales: Tensor, upstream: Tensor | float | None) -> tuple[Tensor, Tensor | float]:
+    """Return the rows' scales, and a number that multiplies the gradient alone."""
+    if not isinstance(upstream, Tensor):
+        return scales, 1.0 if upstream is None else upstream
+    upstream = _private.with_memory(upstream)
+    if not upstream.ndim:
+        return scales, upstream
+    return torch.where(scales == 0, 0, scales * upstream.flatten()), 1.0
+
+
+def reduce_rows(losses: Tensor, undefined: Tensor, axes: Axes, call: Call) -> Tensor:
+    # Autograd would forbid changing a view in place, so the result is a tensor of its own.
+    if call.reduction.per_row:
+        return losses.view(axes.batch_shape).clone()
+    return (losses.sum() + undefined).to(losses.dtype)
+
+
+def select_rows(x: Tensor, chunk: Chunk, counted: Tensor, plan: Plan) -> Tensor:
+    """The chunk's input, as the products take it."""
+    part = x[chunk].to(plan.dtype).to(chunk_type(plan.dtype, x.device))
+    # Off the CPU the rows that do not count are still there, and may hold NaN.
+    return part if _route.on_host(x) else part.masked_fill(~counted[chunk][:, None], 0)
+
+
+def run_chunks(
+    layer: Layer,
+    plan: Plan,
+    counted: Tensor,
+    size: int,
+    evaluate: Callable[[Chunk, Tensor, Tensor | None], None],
+    kept: Tensor | None = None,
+    buffer: Tensor | None = None,
+) -> tuple[Tensor | None, Sequence[Tensor | None]]:
+    """The one loop of the linear forms. Return the logits and gradients that the plan asks for.
+
+    `evaluate(chunk, logits, grad)` keeps its own results, and fills `grad` unless that is None.
+    """
+    rows, classes, sums = len(counted), len(layer.weight), loss_type(layer.input)
+    x = layer.input.reshape(rows, layer.input.shape[-1])
+    # Logits that are all held anyway are one chunk, which reads the weight once.
+    size = max(rows, 1) if plan.keeps_logits or kept is not None else size
+    chunks: Sequence[Chunk] = [slice(i, i + size) for i in range(0, rows, size)]
+    if _route.on_host(x) and len(numbers := counted.nonzero()[:, 0]) < rows:
+        chunks = numbers.tensor_split(math.ceil(len(numbers) / size)) if len(numbers) else []
 
     def empty(*shape: int, dtype: torch.dtype) -> Tensor:
         return _kernel.with_huge_pages(x.new_empty(shape, dtype=dtype))
 
     products = Products(layer.weight, layer.bias, plan.dtype)
-    losses = x.new_zeros(rows, dtype=sums)
     grad_x = x.new_zeros(x.shape) if "input" in plan.gradients else None
     grad_weight = None
     grad_bias = x.new_zeros(classes, dtype=sums) if "bias" in plan.gradients else None
     if buffer is None:
-        buffer = empty(
-            rows if plan.keeps_logits else min(rows, size), classes, dtype=products.dtype
-        )
-    done = 0
-    for chunk in chunks:
-        part, scale = x[chunk].to(plan.dtype).to(products.dtype), scales[chunk]
-        if not on_host:
-            part = part.masked_fill((scale == 0)[:, None], 0)
-        own = slice(done, done + len(part))
-        logits = grad = buffer[own] if len(buffer) == rows else buffer[: len(part)]
+        buffer = empty(min(rows, size), classes, dtype=products.dtype)
+    for number, chunk in enumerate(chunks):
+        part = select_rows(x, chunk, counted, plan)
+        logits = grad = buffer[: len(part)]
         if kept is None:
             products.write_logits(part, logits)
         else:
-            logits = kept[own]
-        own_targets = Targets(target[chunk], targets.weight, scale)
-        losses[chunk] = _evaluate(
-            logits, own_targets, row_call, grad if plan.gradients else None, factor
-        )
+            logits = kept[: len(part)]
+        evaluate(chunk, logits, grad if plan.gradients else None)
         if grad_x is not None:
             grad_x[chunk] = products.input_gradient(grad).to(x.dtype)
         if "weight" in plan.gradients:
             if grad_weight is None:  # Until now, a chunk's temporaries may have needed the room.
                 dtype = sums if len(chunks) > 1 or layer.weight.dtype == sums else products.dtype
                 grad_weight = empty(*layer.weight.shape, dtype=dtype)
-            add_weight_gradient(grad_weight, grad, part, first=done == 0)
+            add_weight_gradient(grad_weight, grad, part, first=number == 0)
         if grad_bias is not None:
             add_bias_gradient(grad_bias, grad)
-        done = own.stop
     if "weight" in plan.gradients and not chunks:
         grad_weight = x.new_zeros(layer.weight.shape, dtype=sums)
-    is_reduced = not call.reduction.per_row
-    # Autograd would forbid changing a view in place, so the result is a tensor of its own.
-    loss = (
-        (losses.sum() + undefined).to(sums) if is_reduced else losses.view(axes.batch_shape).clone()
-    )
     gradients = grad_x if grad_x is None else grad_x.view(layer.input.shape), grad_weight, grad_bias
-    return Sweep(loss, buffer if plan.keeps_logits else None, gradients)
+    return buffer if plan.keeps_logits else None, gradients

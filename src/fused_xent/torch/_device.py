@@ -26,7 +26,7 @@ def evaluate(
         loss, kept, extras = _triton.evaluate(logits, targets, call, ("entropy",) * with_entropy)
         return loss, extras.get("entropy"), [kept]
     with torch.no_grad(), _private.without_autocast():
-        entropy = _formulas.entropy(logits, call).contiguous() if with_entropy else None
+        entropy = _formulas.entropy(logits, targets, call).contiguous() if with_entropy else None
         loss, saved = _operations.evaluate(logits, targets, call)
         return loss, entropy, saved
 

@@ -37,7 +37,7 @@ class _Statistics(NamedTuple):
     label_gap: Tensor
 
 
-def _softcap(x: Tensor, cap: Number) -> Tensor:
+def softcap(x: Tensor, cap: Number) -> Tensor:
     """The value comes from tanh, and the slope from a sigmoid, which is exact in the tails."""
     u = torch.where(x.isinf(), 0, x) / cap
     sign = torch.where(u < 0, -2, 2)
@@ -65,7 +65,7 @@ def _measure(logits: Tensor, rows: Scan, call: Call) -> _Statistics:
     kept = counted | logits.detach().amax(-1).isfinite()
     z = torch.where(kept.unsqueeze(-1), logits, 0).to(loss_type(logits))
     if call.uses("softcap"):
-        z = _softcap(z, call.number("softcap"))
+        z = softcap(z, call.number("softcap"))
     count = z.shape[-1]
     first, all_classes = call.shard or Shard(0, count)
     is_top = _one_hot(z, z.argmax(-1, keepdim=True))
@@ -207,7 +207,7 @@ def probabilities_gradient(logits: Tensor, targets: Targets, call: Call) -> Tens
     assert row_weight is not None
     z = logits.to(loss_type(logits))
     if call.uses("softcap"):
-        z = _softcap(z, call.number("softcap"))
+        z = softcap(z, call.number("softcap"))
     if call.uses("temperature"):
         z = (z - z.detach().amax(-1, keepdim=True)) / call.number("temperature")
     scale = row_weight.unsqueeze(-1) * (call.number("label_smoothing") - 1)
@@ -222,11 +222,15 @@ def probabilities_gradient(logits: Tensor, targets: Targets, call: Call) -> Tens
     return torch.mul(log_p, scale.to(z.dtype)).to(q.dtype)
 
 
-def entropy(logits: Tensor, call: Call) -> Tensor:
-    """Along the last axis, detached."""
-    z = logits.detach().to(loss_type(logits))
-    top, where_top = z.max(-1, keepdim=True)
-    gaps = (top - z) / call.number("temperature")
-    others = torch.exp(-gaps).scatter(-1, where_top, gaps.gather(-1, where_top))
-    rest = others.sum(-1)
-    return (torch.log1p(rest) + product(others, gaps).sum(-1) / (1 + rest)).detach()
+def entropy(logits: Tensor, targets: Targets, call: Call) -> Tensor:
+    """Along the last axis, and 0 for a row that is not counted."""
+    counted = ~scan(Axes("input", tuple(logits.shape), -1), targets, call).dropped()
+    z = logits.masked_fill(~counted.unsqueeze(-1), 0).to(loss_type(logits))
+    if call.uses("softcap"):
+        z = softcap(z, call.number("softcap"))
+    is_top = _one_hot(z, z.argmax(-1, keepdim=True))
+    top = _pick(z, is_top)
+    gaps = torch.where(is_top, 0, top.unsqueeze(-1) - z) / call.number("temperature")
+    others = torch.exp(-gaps).masked_fill(is_top, 0)
+    rest = others.sum(-1) + (top - top).detach()
+    return (torch.log1p(rest) + product(others, gaps).sum(-1) / (1 + rest)).masked_fill(~counted, 0)

@@ -24,6 +24,9 @@ class Scan(NamedTuple):
     row_weight: Tensor  # 0 where the row is ignored
     divisor: Tensor
 
+    def dropped(self) -> Tensor:
+        return (self.row_weight == 0) | (self.divisor == 0)
+
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Scan":
         per_row = ("labels", "probabilities", "label_weight", "row_weight")
         return self._replace(

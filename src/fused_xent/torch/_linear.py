@@ -7,24 +7,10 @@ from torch.distributed import ProcessGroup
 
 from fused_xent._api.linear import check_chunk_size
 from fused_xent.torch import _autograd, _linear_autograd
-from fused_xent.torch._call import Number, check_floats, read_call, read_targets
+from fused_xent.torch._call import Number, read_call, read_targets
 from fused_xent.torch._chunks import Layer, Plan
 from fused_xent.torch._route import call_outside_graph
 from fused_xent.torch._shards import tell_other_ranks, with_shard
-
-
-def _product_type(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    device = x.device.type
-    if (
-        torch.amp.is_autocast_available(device)
-        and torch.is_autocast_enabled(device)
-        and x.dtype != torch.float64
-    ):
-        return torch.get_autocast_dtype(device)
-    for name, other in ("linear_weight", weight), ("linear_bias", bias):
-        if other is not None and other.dtype != x.dtype:
-            raise TypeError(f"{name} must have the input's type {x.dtype}, got {other.dtype}")
-    return x.dtype
 
 
 def linear_cross_entropy(
@@ -62,10 +48,7 @@ def linear_cross_entropy(
         chunk_size = options.batch_chunk_size
     layer = Layer(input, linear_weight, linear_bias)
     try:
-        check_floats("input", input)
-        check_floats("linear_weight", linear_weight)
-        if linear_bias is not None:
-            check_floats("linear_bias", linear_bias)
+        dtype = layer.product_type()
         targets = read_targets(target, weight, sample_weight)
         call = read_call(
             -1,
@@ -78,7 +61,7 @@ def linear_cross_entropy(
             z_loss,
             focal_gamma,
         )
-        plan = Plan(_product_type(*layer), check_chunk_size(chunk_size))
+        plan = Plan(dtype, check_chunk_size(chunk_size))
     except Exception as error:
         tell_other_ranks(error, process_group, input)
         raise

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_xent.torch import _autograd, _labels, _operators, _private, _route
@@ -65,9 +64,7 @@ def _unfused(
             "of input, linear_weight and linear_bias, in reverse mode"
         )
     rows = _labels.scan(Layer(x, weight, bias).axes(), targets, call)
-    dropped = ((rows.row_weight == 0) | (rows.divisor == 0))[..., None] & ~x.isfinite()
-    operands = x.masked_fill(dropped, 0).to(plan.dtype), weight.to(plan.dtype)
-    logits = F.linear(*operands, None if bias is None else bias.to(plan.dtype))
+    logits = Layer(x, weight, bias).logits(plan.dtype, rows.dropped())
     return _autograd.evaluate(logits, targets, call)[0]
 
 
@@ -76,7 +73,7 @@ def _save(ctx: Any, layer: Layer, targets: Targets, call: Call, plan: Plan, foun
     ctx.save_for_backward(*layer, *targets, found.logits, *found.gradients)
 
 
-def _scaled(grad: Tensor | None, upstream: Tensor, source: Tensor | None) -> Tensor | None:
+def scaled(grad: Tensor | None, upstream: Tensor, source: Tensor | None) -> Tensor | None:
     if grad is None or source is None:
         return None
     if _route.on_host(upstream) and upstream == 1:
@@ -109,7 +106,7 @@ def _backward(ctx: Any, upstream: Tensor, owns_logits: bool) -> Sequence[Tensor 
         # What was kept is used up in place, so a second backward pass sweeps again.
         ctx.plan = Plan(plan.dtype, plan.chunk_size)
         if wanted == plan.gradients:
-            grads = [_scaled(grad, upstream, t) for grad, t in zip(early, layer, strict=True)]
+            grads = [scaled(grad, upstream, t) for grad, t in zip(early, layer, strict=True)]
         else:
             room = logits.data if logits is not None and owns_logits else None
             grads = list(sweep(layer, targets, call, again, upstream, logits, room).gradients)

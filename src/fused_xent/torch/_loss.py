@@ -1,4 +1,4 @@
-"""The functions that take logits."""
+"""The cross-entropy of logits."""
 
 import functools
 
@@ -12,13 +12,10 @@ from fused_xent.torch import _dtensor
 from fused_xent.torch._autograd import evaluate
 from fused_xent.torch._call import (
     Number,
-    Targets,
     check_floats,
-    check_reals,
     read_call,
     read_targets,
 )
-from fused_xent.torch._private import is_jit_tracing
 from fused_xent.torch._route import as_plain, call_outside_graph
 from fused_xent.torch._shards import tell_other_ranks, with_shard
 
@@ -90,23 +87,3 @@ def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: 
     if reduce is not None and not reduce:
         return "none"
     return "mean" if size_average is None or size_average else "sum"
-
-
-def token_log_probs(
-    logits: Tensor, index: Tensor, *, temperature: Number = 1.0, return_entropy: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
-    """Return log_softmax(logits / temperature) at `index`, for classes on the last axis.
-
-    With `return_entropy`, also return each row's entropy, detached.
-    """
-    if isinstance(logits, Proxy):
-        return call_outside_graph(token_log_probs, logits, locals())
-    check_floats("logits", logits)
-    check_reals("index", index)
-    if not is_jit_tracing() and index.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"index must have shape {tuple(logits.shape[:-1])}, got {tuple(index.shape)}"
-        )
-    call = read_call(-1, "none", None, None, 0.0, temperature)
-    loss, entropy = evaluate(as_plain(logits), Targets(as_plain(index)), call, return_entropy)
-    return -loss if entropy is None else (-loss, entropy)

@@ -80,6 +80,11 @@ def call_outside_graph(
     return torch.compiler.disable(function)(**arguments)  # type: ignore[no-any-return]
 
 
+def is_compiling_to_run() -> bool:
+    """Whether torch.compile is tracing, and could break its graph, which an export cannot."""
+    return is_dynamo_compiling() and not torch.compiler.is_exporting()
+
+
 def needs_grad(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
@@ -87,6 +92,10 @@ def needs_grad(tensor: Tensor | None) -> bool:
 def on_host(tensor: Tensor) -> bool:
     """Whether its values can be looked at without stalling a device."""
     return tensor.is_cpu and type(tensor) in _PLAIN
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN
 
 
 def is_concrete(tensor: Tensor) -> bool:

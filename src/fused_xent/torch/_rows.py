@@ -6,6 +6,7 @@ around those, and a second derivative comes from the formulas.
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fused_xent._inputs.axes import Axes
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.reduction import PER_ROW
 from fused_xent.torch import _formulas, _kernel, _labels, _private
-from fused_xent.torch._call import Call, Targets, loss_type
+from fused_xent.torch._call import Call, Targets
 
 
 def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:
@@ -23,36 +24,41 @@ def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:
     target = rows.probabilities
     if target is None:
         target = targets.target.detach().reshape(rows.row_weight.shape)
-    is_empty = rows.divisor == 0
+    x = logits.movedim(call.axis, -1)
+    return weigh_rows(
+        lambda scale: _Losses.apply(x, target, scale, rows.weight, call.loss), rows, call
+    )  # type: ignore[no-untyped-call]
+
+
+def weigh_rows(losses_of: Callable[[Tensor], Tensor], rows: _labels.Scan, call: Call) -> Tensor:
+    """`losses_of(scale)` gives the rows' losses times constants. The result is differentiable."""
+    is_empty, dropped = rows.divisor == 0, rows.dropped()
     scale = rows.row_weight / _labels.nan_if_infinite(rows.divisor.masked_fill(is_empty, 1))
-    scale = scale.masked_fill(is_empty, 0)
+    scale = scale.masked_fill(is_empty | (dropped & scale.isnan()), 0)
     # The kernel applies the scale, so that a weight of any size cancels before it rounds. A row
     # of weight 0 is still evaluated, for the derivative with respect to that weight.
     applied = scale.detach() * (1 if call.reduction.per_row else scale.numel())
     applied = applied.masked_fill(applied == 0, 1)
-    losses = _Losses.apply(logits.movedim(call.axis, -1), target, applied, rows.weight, call.loss)  # type: ignore[no-untyped-call]
-    dropped = (rows.row_weight == 0) | is_empty
-    losses = losses.masked_fill(dropped & ~losses.isfinite(), 0) * torch.where(
-        dropped & scale.isnan(), 0, scale / applied
-    )
+    found = losses_of(applied)
+    losses = found.masked_fill(dropped & ~found.isfinite(), 0) * (scale / applied)
     if not call.reduction.per_row:
         losses = losses.sum() + torch.where(is_empty, math.nan, 0)
-    return losses.to(loss_type(logits))  # type: ignore[no-any-return]
+    return losses.to(found.dtype)
 
 
 def _call(loss: CrossEntropy) -> Call:
     return Call(loss, PER_ROW, -1, {})
 
 
-def _batched(
-    function: Any, size: int, axes: tuple[int | None, ...], *inputs: Any
+def apply_batched(
+    function: Any, size: int, axes: Sequence[int | None], inputs: Sequence[Any], constants: int
 ) -> tuple[Any, int]:
-    """The rule for vmap: its axis is one more batch axis. The last two inputs have no rows."""
+    """The rule for vmap: its axis is one more batch axis. The last `constants` have no rows."""
     per_row = [
-        t.expand(size, *t.shape) if axis is None else t.movedim(axis, 0)
-        for t, axis in zip(inputs[:-2], axes, strict=False)
+        t if t is None else t.expand(size, *t.shape) if axis is None else t.movedim(axis, 0)
+        for t, axis in zip(inputs[:-constants], axes, strict=False)
     ]
-    return function.apply(*per_row, *inputs[-2:]), 0
+    return function.apply(*per_row, *inputs[-constants:]), 0
 
 
 def _gradient_by_formulas(
@@ -86,7 +92,7 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _batched(_Losses, info.batch_size, axes, *inputs)
+        return apply_batched(_Losses, info.batch_size, axes, inputs, 2)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -125,7 +131,7 @@ class _Gradient(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
-        return _batched(_Gradient, info.batch_size, axes, *inputs)
+        return apply_batched(_Gradient, info.batch_size, axes, inputs, 2)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import as_int64_label
 from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.divergence import Divergence
 from fused_xent._spec.reduction import SUM
 from fused_xent.torch import _private
 from fused_xent.torch._call import Call, Targets
@@ -126,3 +127,20 @@ def write(
     hessian = None if hessian is None else hessian.movedim(call.axis, -1)
     out, per_row = grad.movedim(call.axis, -1), call.reduction.per_row
     stages(logits, targets, call).write(kept, per_row, out, upstream, hessian)
+
+
+def diverge(
+    logits: Tensor,
+    teacher: Tensor,
+    scale: Tensor,
+    loss: Divergence,
+    grad: Tensor | None,
+    upstream: Tensor | float = 1.0,
+) -> Tensor:
+    """For classes on the last axis."""
+    operands = (
+        logits.resolve_neg(),
+        _on_device("teacher", teacher, logits),
+        scale.double().contiguous(),
+    )
+    return _backend().diverge(*operands, loss, grad, upstream)  # type: ignore[no-any-return]

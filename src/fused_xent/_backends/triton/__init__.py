@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fused_xent._backends.protocol import Shard, SoftmaxForm
 from fused_xent._backends.range_reduction import split_period
-from fused_xent._backends.triton import finish, measure, statistics, write
+from fused_xent._backends.triton import divergence, finish, measure, statistics, write
 from fused_xent._backends.triton.geometry import Arguments, describe, power_of_2
 from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.divergence import Divergence
 
 IS_INTERPRETED: Final[bool] = triton.knobs.runtime.interpret
 # One program merges this many statistics: all the parts of one row, or of several.
@@ -189,3 +190,43 @@ class Stages:
         if isinstance(upstream, Tensor):
             arguments["row_upstream" if upstream.ndim else "upstream"] = upstream
         self._run(write.write, programs if self._rows else 0, arguments)
+
+
+def diverge(
+    logits: Tensor,
+    teacher: Tensor,
+    row_scale: Tensor,
+    loss: Divergence,
+    out: Tensor | None,
+    upstream: Tensor | float,
+) -> Tensor:
+    """Return each row's loss times its float64 scale, and fill `out` with that sum's gradient."""
+    is_narrow = loss.suits_float32() and torch.float64 not in (logits.dtype, teacher.dtype)
+    _, tiles = describe(8, True, logits=logits, teacher=teacher, out=out)
+    row_loss, (teacher_share, student_share) = torch.empty_like(row_scale), loss.shares
+    arguments = {
+        **tiles,
+        **_unit(loss.temperature),
+        **_unit((loss.softcap or 1) / 2, "cap_"),
+        **_unit((loss.teacher_softcap or 1) / 2, "teacher_cap_"),
+        "row_loss": row_loss,
+        "row_scale": row_scale,
+        "upstream": upstream if isinstance(upstream, Tensor) else None,
+        "rows": row_scale.numel(),
+        "cap": loss.softcap or 1.0,
+        "teacher_cap": loss.teacher_softcap or 1.0,
+        "inverse_temperature": 1 / loss.temperature,
+        "gradient_scale": (1.0 if isinstance(upstream, Tensor) else upstream) / loss.temperature,
+        "teacher_share": teacher_share,
+        "student_share": student_share,
+        "T": tl.float32 if is_narrow else tl.float64,
+        "SOFTCAP": loss.softcap is not None,
+        "TEACHER_SOFTCAP": loss.teacher_softcap is not None,
+        "FORM": "forward" if not teacher_share else "reverse" if not student_share else "mixed",
+    }
+    height = tiles["ROWS"]
+    assert isinstance(height, int)
+    if row_scale.numel():
+        with torch.cuda.device_of(logits):
+            _launch(divergence.diverge, math.ceil(row_scale.numel() / height), arguments)
+    return row_loss

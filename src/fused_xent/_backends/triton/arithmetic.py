@@ -128,27 +128,44 @@ def inverse_power(x: tensor, gamma_high: tensor, gamma_low: tensor) -> tensor:
 def _exp2_minus_1(f: tensor) -> tensor:
     """Taylor's series, for f in [-1/2, 1/2]."""
     TERMS: constexpr = 7 if f.dtype == tl.float32 else 13
-    total = number(_taylor(TERMS), f.dtype)
+    total = number(_taylor(TERMS, LN2), f.dtype)
     for k in tl.static_range(TERMS - 1, 0, -1):
-        total = tl.fma(total, f, number(_taylor(k), f.dtype))
+        total = tl.fma(total, f, number(_taylor(k, LN2), f.dtype))
     return f * total
 
 
 @triton.constexpr_function
-def _taylor(k: int) -> float:
+def _taylor(k: int, rate: float) -> float:
+    """The coefficient of x^k in exp(rate * x)."""
     coefficient = 1.0
     for factor in range(1, k + 1):
-        coefficient *= LN2.value / factor
+        coefficient *= rate / factor
     return coefficient
+
+
+@triton.jit
+def exp_and_minus_1(x: tensor, unit: Unit) -> tuple[tensor, tensor]:
+    """As `exp`, and that minus 1, which is relatively exact too."""
+    f, power = _reduce(x, unit)
+    part = _exp2_minus_1(f)
+    return tl.fma(power, part, power), tl.fma(power, part, power - 1)
+
+
+@triton.jit
+def excess(x: tensor, expm1: tensor) -> tensor:
+    """exp(x) - 1 - x, from Taylor's series where the difference would cancel."""
+    TERMS: constexpr = 8 if x.dtype == tl.float32 else 15
+    series = number(_taylor(TERMS, 1.0), x.dtype)
+    for k in tl.static_range(TERMS - 1, 1, -1):
+        series = tl.fma(series, x, number(_taylor(k, 1.0), x.dtype))
+    return tl.where(tl.abs(x) < 0.5, series * x * x, expm1 - x)
 
 
 @triton.jit
 def softcap(x: tensor, cap: tensor, half_cap: Unit) -> tuple[tensor, tensor]:
     """cap * tanh(x / cap) and its slope. Infinities pass through with slope 1."""
     size = tl.abs(x)
-    f, power = _reduce(-size, half_cap)
-    part = _exp2_minus_1(f)
-    decay, decay_minus_1 = tl.fma(power, part, power), tl.fma(power, part, power - 1)
+    decay, decay_minus_1 = exp_and_minus_1(-size, half_cap)
     total = decay_minus_1 + 2
     if x.dtype == tl.float32:
         # This is both shorter and more exact than the GPU's quotient.

@@ -20,7 +20,7 @@ from fused_xent._backends.triton.arithmetic import nan_unless, narrow, number, w
 
 def kernel(function: Callable[..., None]) -> triton.KernelInterface:
     """Triton would compile again whenever a count became 1 or a multiple of 16."""
-    matrices = "logits", "probabilities", "out", "hessian"
+    matrices = "logits", "teacher", "probabilities", "out", "hessian"
     names = [n for n in inspect.signature(function).parameters if n.islower() and n not in matrices]
     return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
 
