@@ -141,7 +141,9 @@ def test_heads(measure, work, tokens, name):
             return ours.linear_divergence(x, w, tx, tw, beta=0.5, reduction="sum")
         if name == "fused-xent":
             return sum(ours.linear_token_log_probs(x, w, y, return_entropy=True)).sum()
-        kernels = pytest.importorskip("trl.kernels.chunked_divergence" if is_divergence else "trl.kernels")
+        kernels = pytest.importorskip(
+            "trl.kernels.chunked_divergence" if is_divergence else "trl.kernels"
+        )
         if is_divergence:
             return kernels.ChunkedDivergenceFunction.apply(x, w, None, tx, tw, None, 0.5, 1.0)[
                 0

@@ -19,6 +19,7 @@ from support import (
     loss_type,
 )
 
+LOWEST = float(np.finfo(np.float32).min)
 each_form = pytest.mark.parametrize("beta", [0, 1, 0.3])
 
 
@@ -41,6 +42,15 @@ def diverge(backend):
             [-0.19489658, 0.047627164, 0.14726942],
         ),
         ([0, 2**-10], [0, 0], {}, 1.1920928e-7, [-0.00024414061, 0.00024414061]),
+        ([0, 0.1, 0.2], [-1e9] * 3, {}, 0.003330560, [-0.03272373, -0.00110834, 0.03383207]),
+        (
+            [1, 0, -1e9],
+            [0, 1, LOWEST],
+            {"beta": 1, "temperature": 0.7},
+            0.87622466,
+            [0.63652334, -0.63652334, 0],
+        ),
+        ([0, LOWEST], [0, 0], {"temperature": 0.7}, -LOWEST / 1.4, [1 / 1.4, -1 / 1.4]),
         ([0, -np.inf], [0, -900], {}, np.inf, [0, 0]),
         ([0, -900], [0, -np.inf], {"beta": 1}, np.inf, [np.nan, np.nan]),
         ([0, -np.inf], [-np.inf, 0], {"beta": 0.5}, np.log(2), [0, 0]),
@@ -53,15 +63,13 @@ def test_worked_values(diverge, student, teacher, options, loss, grad):
 
 
 def random_pair(rng, rows, classes):
-    """A teacher, and a student from equal to far from it, on a grid where differences are exact."""
+    """A teacher, and a student from equal to far from it."""
     dtype, shape = FLOAT_TYPES[rng.choice([0, 1, 2, 2, 2, 3, 3])], (rows, classes)
     teacher = rng.normal(rng.choice([0, -50]), rng.choice([0.1, 3, 15]), shape)
     teacher[:, 0] += rng.choice([0, 0, 30], rows)
     gap = 10.0 ** rng.integers(-12 if dtype == np.float64 else -5, 2, (rows, 1))
     moved = rng.random(shape) < rng.choice([0, 0.2, 1, 1], (rows, 1))
     student = teacher + rng.choice([0, 0, 7]) + gap * rng.standard_normal(shape) * moved
-    unit = 2.0 ** (-44 if dtype == np.float64 else -15)
-    student, teacher = (np.round(side / unit) * unit for side in (student, teacher))
     for sides in [student, teacher], [student], [teacher]:
         masked = rng.random(shape) < rng.choice([0, 0, 0, 0.2])
         for side in sides:
@@ -116,8 +124,8 @@ def test_equal_logits_give_exact_zeros(diverge, width, dtype, beta):
 @pytest.mark.parametrize("width", [*WIDTHS, 70_001])
 @pytest.mark.parametrize("gap", [1e-3, 3])
 def test_any_width_and_layout_in_place(diverge, width, gap, beta):
-    teacher = np.round(batch(3, width)[0] * 2**16) / 2**16
-    student = teacher + np.round(batch(3, width, spread=gap, seed=1)[0] * 2**16) / 2**16
+    teacher = batch(3, width)[0]
+    student = teacher + 16 + batch(3, width, spread=gap, seed=1)[0]
     options = {"beta": beta, "sample_weight": [2, 0, 0.5], "grad_scale": 3}
     want = fused_xent.fused_softmax_divergence(
         student.astype(float), teacher, **options, backend="numpy"

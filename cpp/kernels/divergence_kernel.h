@@ -50,9 +50,9 @@ class DivergenceKernel {
     exponentiate();
     choose_ratios();
     if (divergence.teacher_share == 0) {
-      sum_terms(KullbackLeibler<T, false>{});
+      sum_terms(KullbackLeibler<T, false>{plan_.inverse_temperature});
     } else if (divergence.student_share == 0) {
-      sum_terms(KullbackLeibler<T, true>{});
+      sum_terms(KullbackLeibler<T, true>{plan_.inverse_temperature});
     } else {
       sum_terms(JensenShannon<T>{T(divergence.teacher_share), T(divergence.student_share)});
     }
@@ -102,8 +102,8 @@ class DivergenceKernel {
       T *const student_e = plane(kStudentExps)[r], *const teacher_e = plane(kTeacherExps)[r];
       const auto student_max = span.per_row(student_max_ + r),
                  teacher_max = span.per_row(teacher_max_ + r);
-      const auto top_difference = span.per_row(at_top_ + r) - teacher_max,
-                 to_gain = span.per_row(to_gain_ + r);
+      const auto top = exact_difference(span.per_row(at_top_ + r), teacher_max);
+      const auto to_gain = span.per_row(to_gain_ + r);
       const auto student = span.long_sum([&](auto at) FX_LAMBDA {
         at.prefetch(streams[0], r);
         const auto e = exp(at.load(s) - student_max);
@@ -113,7 +113,8 @@ class DivergenceKernel {
       const auto teacher = span.long_sum([&](auto at) FX_LAMBDA {
         at.prefetch(streams[1], r);
         const auto e = exp(at.load(t) - teacher_max);
-        const auto d = (at.load(s) - at.load(t) - top_difference) * per_logit;
+        const auto own = exact_difference(at.load(s), at.load(t));
+        const auto d = ((own.first - top.first) + (own.second - top.second)) * per_logit;
         at.store(teacher_e, e, t);
         return pair(e, select(minus_abs(d) > T(-kNear), e * (d + excess_series(d)),
                               fma(at.load(student_e), to_gain, -e)));
@@ -143,7 +144,9 @@ class DivergenceKernel {
           .store(shift_ + r);
       select(is_near, 0, student_max).store(student_base_ + r);
       select(is_near, 0, teacher_max).store(teacher_base_ + r);
-      select(is_near, at_top - teacher_max, 0).store(difference_ + r);
+      const Pair<V> top = exact_difference(at_top, teacher_max);
+      select(is_near, top.first, 0).store(difference_ + r);
+      select(is_near, top.second, 0).store(lost_ + r);
       // A NaN or +inf has made a total NaN. In a row of -inf it is 0 or NaN.
       select((student_total >= 1) & (teacher_total >= 1), 1 / student_total, kNaN<T>)
           .store(to_p_ + r);
@@ -162,13 +165,14 @@ class DivergenceKernel {
       const auto student_base = span.per_row(student_base_ + r),
                  teacher_base = span.per_row(teacher_base_ + r);
       const auto difference = span.per_row(difference_ + r), shift = span.per_row(shift_ + r);
+      const auto lost = span.per_row(lost_ + r);
       const auto to_p = span.per_row(to_p_ + r), to_t = span.per_row(to_t_ + r);
       const auto found = span.long_sum([&](auto at) FX_LAMBDA {
-        const auto ratio =
-            fma((at.load(s) - student_base) - (at.load(t) - teacher_base) - difference, per_logit,
-                -shift);
+        const auto whole = exact_difference(at.load(s) - student_base, at.load(t) - teacher_base);
+        const auto gap = (whole.first - difference) + (whole.second - lost);
+        const auto ratio = fma(gap, per_logit, -shift);
         // It is NaN at a class that is masked on both sides.
-        const auto own = terms(select(ratio == ratio, ratio, 0), at.load(student_e) * to_p,
+        const auto own = terms(select(ratio == ratio, ratio, 0), gap, at.load(student_e) * to_p,
                                at.load(teacher_e) * to_t);
         at.store(teacher_e, own.second, teacher_e);
         return own;
@@ -216,7 +220,7 @@ class DivergenceKernel {
   // `at_top_` is the student's logit at the teacher's top class, and `to_gain_` turns the student's
   // exponentials into ones that are 1 there. `to_p_`, `to_t_` and `shift_` first hold sums.
   alignas(64) PerRow student_max_{}, teacher_max_{}, at_top_{}, to_gain_{}, to_p_{}, to_t_{};
-  PerRow student_base_{}, teacher_base_{}, difference_{}, shift_{}, loss_{}, pull_{};
+  PerRow student_base_{}, teacher_base_{}, difference_{}, lost_{}, shift_{}, loss_{}, pull_{};
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

@@ -37,22 +37,35 @@ FX_INLINE V excess(V x, V expm1) {
   return select(minus_abs(x) > typename V::Element(-kNear), excess_series(x), expm1 - x);
 }
 
+// a - b, and what its rounding loses, which a large offset between the two sides would make count.
+template <class V>
+FX_INLINE Pair<V> exact_difference(V a, V b) {
+  const V difference = a - b, taken = difference - a;
+  const V lost = (a - (difference - taken)) - (b + taken);
+  return {difference, select(lost == lost, lost, V(0))};
+}
+
+// Where r has overflowed, it is `gap` times `per_logit`.
 // Each returns the class's term of the loss, and u such that the gradient is u - p sum(u).
 template <class T, bool kReverse>
 struct KullbackLeibler {
+  T per_logit;
   Exp<T> exp{1};
 
   template <class V>
-  FX_INLINE Pair<V> operator()(V r, V p, V t) const {
+  FX_INLINE Pair<V> operator()(V r, V gap, V p, V t) const {
     V minus_lack;
     const V x = minus_abs(r), ratio = exp(x, minus_lack), larger = select(r > 0, p, t);
     const V down = excess(x, minus_lack);
     const V up = select(x > T(-kNear), fma(x, minus_lack, -down),
                         select(ratio == 0, 0, ratio * x) - minus_lack);
     // A masked class makes the loss infinite, even if the other side's probability has underflowed.
+    const V beyond =
+        select(minus_abs(gap) == -kInfinity<T>, down, larger * -per_logit * minus_abs(gap));
     const V term = select(kReverse ? r < 0 : r > 0, larger * up,
-                          select(x == -kInfinity<T>, down, larger * down));
-    if constexpr (kReverse) return {term, select(r == -kInfinity<T>, 0, p * r)};
+                          select(x == -kInfinity<T>, beyond, larger * down));
+    if constexpr (kReverse)
+      return {term, select(x == -kInfinity<T>, select(r > 0, beyond, 0), p * r)};
     return {term, larger * select(r > 0, -minus_lack, minus_lack)};
   }
 };
@@ -63,7 +76,7 @@ struct JensenShannon {
   Exp<T> exp{1};
 
   template <class V>
-  FX_INLINE Pair<V> operator()(V r, V p, V t) const {
+  FX_INLINE Pair<V> operator()(V r, V /*gap*/, V p, V t) const {
     V minus_lack;
     const V ratio = max(V(kTiny<T>), exp(minus_abs(r), minus_lack));
     const auto is_p_larger = r > 0;

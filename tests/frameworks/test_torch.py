@@ -252,7 +252,7 @@ def test_token_log_probs_on_a_slice(dtype, transformed):
     call = functools.partial(token_log_probs, temperature=0.8, return_entropy=True)
     got, entropy = (torch.vmap(call) if transformed else call)(x[:, :-1], index)
     want = torch.distributions.Categorical(logits=x[:, :-1].double() / 0.8)
-    assert not entropy.requires_grad
+    assert entropy.requires_grad
     assert_close(
         (got, entropy),
         (want.log_prob(index), want.entropy()),
@@ -279,7 +279,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="normalizer must be finite"):
         cross_entropy(x, y, normalizer=torch.tensor(-1))
     with pytest.raises(ValueError, match="index must have shape"):
-        token_log_probs(x, x)
+        token_log_probs(x, y[1:])
 
 
 def test_a_device_without_a_kernel():

@@ -224,3 +224,26 @@ def test_the_linear_forms_never_hold_the_logits():
         ),
     ):
         assert peak_bytes(lambda loss=loss: loss().backward()) < 400 * 3000 * 4 / 5
+
+
+def test_a_teacher_from_inference_mode():
+    x, w = randn((30, 3), (5, 3))
+    with torch.inference_mode():
+        teacher = x + 1
+        logits = teacher @ w.T
+    want = with_gradients(divergence(x @ w.T, logits.clone()), x)
+    for got in divergence(x @ w.T, logits), linear_divergence(x, w, teacher, w.detach()):
+        assert_close(with_gradients(got, x), want)
+
+
+def test_a_tensor_for_a_temperature_compiles_whole():
+    inputs, mask = randn((4, 5), (4, 5)), torch.ones(4)
+    got = compile_whole(Distil())(*inputs, mask, torch.tensor(2.0))
+    assert_close(*(with_gradients(t, inputs) for t in (got, Distil()(*inputs, mask))))
+
+
+def test_a_half_gradient_of_several_tokens_is_rounded_once():
+    x = torch.tensor([[0.5, 1.25, 3, -1]], dtype=torch.bfloat16, requires_grad=True)
+    t = (x.detach() + torch.tensor([0.01, -0.01, 0.005, 0])).softmax(-1)
+    (-t * token_log_probs(x, torch.arange(4)[None])).sum().backward()
+    assert_close(x.grad.float(), x.detach().float().softmax(-1) - t, rtol=2**-8, atol=2e-7)

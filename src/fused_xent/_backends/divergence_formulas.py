@@ -42,19 +42,34 @@ def _excess(xp: Any, x: Data, expm1: Data) -> Data:
     return xp.where(abs(x) < NEAR, series * x * x, expm1 - x)
 
 
-def _log_ratios(xp: Any, student: _Side, teacher: _Side, temperature: float) -> Data:
-    """Near the teacher, r comes from the differences of the logits and not from two softmaxes."""
+def _exact_difference(xp: Any, a: Data, b: Data) -> tuple[Data, Data]:
+    """a - b, and what its rounding loses, which counts under a large offset between the sides."""
+    difference = a - b
+    taken = difference - a
+    lost = (a - (difference - taken)) - (b + taken)
+    return difference, xp.where(xp.isnan(lost), 0, lost)
+
+
+def _log_ratios(xp: Any, student: _Side, teacher: _Side, temperature: float) -> tuple[Data, Data]:
+    """Return r, and the gap that the temperature divides on the way to it.
+
+    Near the teacher, they come from the differences of the logits and not from two softmaxes.
+    """
     at_top = xp.amax(xp.where(teacher.z == teacher.max, student.z, -math.inf), -1)[..., None]
     lead, shift = (student.max - at_top) / temperature, xp.log(student.total / teacher.total)
-    d = ((student.z - teacher.z) - (at_top - teacher.max)) / temperature
+    own, top = (
+        _exact_difference(xp, student.z, teacher.z),
+        _exact_difference(xp, at_top, teacher.max),
+    )
+    gap, is_near = (own[0] - top[0]) + (own[1] - top[1]), abs(lead + shift) < NEAR
+    d = gap / temperature
     gains = xp.where(abs(d) < NEAR, teacher.e * xp.expm1(d), student.e * xp.exp(lead) - teacher.e)
-    near = d - xp.log1p(_sum(gains) / teacher.total)
-    far = ((student.z - student.max) - (teacher.z - teacher.max)) / temperature - shift
-    r = xp.where(abs(lead + shift) < NEAR, near, far)
-    return xp.where(xp.isnan(r), 0, r)  # This class is masked on both sides.
+    gap = xp.where(is_near, gap, (student.z - student.max) - (teacher.z - teacher.max))
+    r = gap / temperature - xp.where(is_near, xp.log1p(_sum(gains) / teacher.total), shift)
+    return xp.where(xp.isnan(r), 0, r), gap  # It is NaN at a class that is masked on both sides.
 
 
-def _terms(xp: Any, r: Data, p: Data, t: Data, loss: Divergence) -> tuple[Data, Data]:
+def _terms(xp: Any, r: Data, gap: Data, p: Data, t: Data, loss: Divergence) -> tuple[Data, Data]:
     """Each class's part of the loss, and u such that the gradient is u - p * sum(u)."""
     x, is_p_larger = -abs(r), r > 0
     larger, ratio, lack = xp.where(is_p_larger, p, t), xp.exp(x), -xp.expm1(x)
@@ -63,10 +78,12 @@ def _terms(xp: Any, r: Data, p: Data, t: Data, loss: Divergence) -> tuple[Data, 
         down = _excess(xp, x, -lack)
         up = xp.where(x > -NEAR, -x * lack - down, lack + xp.where(ratio == 0, 0, ratio * x))
         is_up = is_p_larger if teacher_share == 0 else ~is_p_larger
-        terms = xp.where(is_up, larger * up, xp.where(xp.isinf(x), math.inf, larger * down))
+        # Either a class is masked, or r alone has overflowed.
+        beyond = xp.where(xp.isinf(gap), math.inf, larger / loss.temperature * abs(gap))
+        terms = xp.where(is_up, larger * up, xp.where(xp.isinf(x), beyond, larger * down))
         if teacher_share == 0:
             return terms, larger * xp.where(is_p_larger, lack, -lack)
-        return terms, xp.where(r == -math.inf, 0, p * r)
+        return terms, xp.where(xp.isinf(x), xp.where(is_p_larger, beyond, 0), p * r)
     ones = xp.ones_like(r)
     own = xp.where(is_p_larger, student_share * ones, teacher_share * ones)
     other = xp.where(is_p_larger, teacher_share * ones, student_share * ones)
@@ -85,8 +102,8 @@ def divergence_rows(
     """Each row's loss, with the class axis kept, and its gradient. `xp` is NumPy or torch."""
     student = _measure(xp, logits, loss.softcap, loss.temperature)
     teacher = _measure(xp, teacher_logits, loss.teacher_softcap, loss.temperature)
-    p, r = student.e / student.total, _log_ratios(xp, student, teacher, loss.temperature)
-    terms, u = _terms(xp, r, p, teacher.e / teacher.total, loss)
+    p, ratios = student.e / student.total, _log_ratios(xp, student, teacher, loss.temperature)
+    terms, u = _terms(xp, *ratios, p, teacher.e / teacher.total, loss)
     undefined = 0 * (student.total + teacher.total)
     if not with_gradient:
         return _sum(terms) + undefined, None

@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from fused_xent._api.linear import check_chunk_size
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import check_teacher_shape
+from fused_xent._spec.checks import check_constant
 from fused_xent._spec.divergence import Divergence
 from fused_xent.torch import _chunks, _divergence_rows, _kernel, _labels, _private, _route
 from fused_xent.torch._call import (
@@ -50,21 +51,40 @@ def divergence(
     check_floats("teacher", teacher)
     if not _private.is_jit_tracing():
         check_teacher_shape("teacher", teacher, input)
-    loss, call = (
-        Divergence(beta, temperature, softcap, teacher_softcap),
-        read_call(axis, reduction, normalizer),
+    options: dict[str, Any] = {
+        "beta": beta,
+        "temperature": temperature,
+        "softcap": softcap,
+        "teacher_softcap": teacher_softcap,
+    }
+    # A tracer cannot read a number that is a tensor, so the operator does.
+    unread = {k: v for k, v in options.items() if isinstance(v, Tensor) and _private.is_traced()}
+    for name, number in unread.items():
+        check_constant(name, number)
+    loss = Divergence(**{k: v for k, v in options.items() if k not in unread})
+    targets = read_targets(_savable(teacher), None, sample_weight)
+    return _of_logits(
+        _route.as_plain(input), targets, loss, read_call(axis, reduction, normalizer), **unread
     )
-    targets = read_targets(teacher, None, sample_weight)
-    return _of_logits(_route.as_plain(input), targets, loss, call)
 
 
-def _of_logits(logits: Tensor, targets: Targets, loss: Divergence, call: Call) -> Tensor:
+def _savable(tensor: Tensor) -> Tensor:
+    """A teacher often runs under `inference_mode`, whose tensors autograd refuses to keep."""
+    is_refused = torch.is_grad_enabled() and _route.is_concrete(tensor) and tensor.is_inference()
+    return tensor.clone() if is_refused else tensor
+
+
+def _of_logits(
+    logits: Tensor, targets: Targets, loss: Divergence, call: Call, **unread: Tensor
+) -> Tensor:
     rows = _labels.scan(Axes("input", tuple(logits.shape), call.axis), targets, call)
     x, teacher = logits.movedim(call.axis, -1), targets.target.movedim(call.axis, -1)
     if teacher.device != x.device:
         raise TypeError(f"teacher must be on {x.device}, as the input is, got {teacher.device}")
     return weigh_rows(
-        lambda scale: _divergence_rows.row_losses(x, teacher, scale, loss), rows, call
+        lambda scale: _divergence_rows.row_losses(x, teacher, scale, loss, None, **unread),
+        rows,
+        call,
     )
 
 
@@ -105,7 +125,7 @@ def linear_divergence(
     # The scan takes the teacher for probability targets, and looks only at their shape.
     targets = read_targets(input.new_zeros(()).expand(axes.shape), None, sample_weight)
     task = _Task(loss, call, dtypes, check_chunk_size(chunk_size))
-    tensors = *layers[0], *layers[1]
+    tensors = *layers[0], *(t if t is None else _savable(t) for t in layers[1])
     if _route.choose_route(tensors, targets, call, has_kernel=True) is not _route.DIRECT:
         return task.unfused(targets, *tensors)
     # As in the cross-entropy, the student's gradients are found now if they are the smaller.

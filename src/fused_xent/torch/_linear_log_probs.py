@@ -36,7 +36,7 @@ def linear_token_log_probs(
     plan, axes = Plan(layer.product_type(), check_chunk_size(chunk_size)), layer.axes()
     call = read_call(-1, "none", None, ignore_index, 0.0, temperature, softcap)
     tokens = Tokens.read(index, axes, call, return_entropy, return_prediction)
-    if _route.choose_route(layer, Targets(tokens.index), call, has_kernel=True) is _route.DIRECT:
+    if _route.choose_route(layer, Targets(tokens.ids), call, has_kernel=True) is _route.DIRECT:
         results = _LogProbs.apply(*layer, tokens, plan)  # type: ignore[no-untyped-call]
     else:
         results = _unfused(tokens, plan, layer)
@@ -60,17 +60,17 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tokens, plan: Plan
     ) -> tuple[Tensor, ...]:
         layer, counted = Layer(x, weight, bias), tokens.counted(len(weight))
-        results = [x.new_zeros(tokens.index.shape, dtype=loss_type(x))]
+        results = [x.new_zeros(tokens.ids.shape, dtype=loss_type(x))]
         if tokens.with_entropy:
             results.append(results[0].new_zeros(counted.shape))
         if tokens.with_prediction:
             results.append(torch.full(counted.shape, -1, device=x.device))
             ctx.mark_non_differentiable(results[-1])
-        index, size = _flat(tokens.index, layer), chunk_size(layer, plan, len(weight))
+        index, size = _flat(tokens.ids, layer), chunk_size(layer, plan, len(weight))
 
         def evaluate(chunk: Chunk, logits: Tensor, _: Tensor | None) -> None:
             for result, own in zip(
-                results, of_logits(logits, tokens._replace(index=index[chunk])), strict=True
+                results, of_logits(logits, tokens._replace(ids=index[chunk])), strict=True
             ):
                 _flat(result, layer)[chunk] = own
 
@@ -78,9 +78,9 @@ class _LogProbs(torch.autograd.Function):
         keeping = plan._replace(keeps_logits=fits and any(ctx.needs_input_grad))
         with _private.without_autocast():
             logits, _ = run_chunks(layer, keeping, counted.flatten(), size, evaluate)
-        ctx.save_for_backward(*layer, tokens.index, counted, logits)
+        ctx.save_for_backward(*layer, tokens.ids, counted, logits)
         ctx.tokens, ctx.plan, ctx.has_logits = (
-            tokens._replace(index=torch.empty(0)),
+            tokens._replace(ids=torch.empty(0)),
             plan,
             logits is not None,
         )
@@ -92,7 +92,7 @@ class _LogProbs(torch.autograd.Function):
         x, weight, bias, index, counted, kept = ctx.saved_tensors
         layer, needs = Layer(x, weight, bias), ctx.needs_input_grad[:3]
         used = {number: t for number, t in enumerate(upstreams) if t is not None}
-        tokens = ctx.tokens._replace(index=index, with_entropy=1 in used, with_prediction=False)
+        tokens = ctx.tokens._replace(ids=index, with_entropy=1 in used, with_prediction=False)
         if not used:
             return (None,) * 5
 
@@ -122,7 +122,7 @@ class _LogProbs(torch.autograd.Function):
                 return
             with torch.enable_grad():
                 leaf = logits.to(loss_type(logits)).detach().requires_grad_()
-                results = of_logits(leaf, tokens._replace(index=index[chunk]))
+                results = of_logits(leaf, tokens._replace(ids=index[chunk]))
             grad.copy_(
                 torch.autograd.grad(
                     [results[n] for n in flat], leaf, [t[chunk] for t in flat.values()]

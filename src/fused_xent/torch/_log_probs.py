@@ -25,7 +25,7 @@ from fused_xent.torch._divergence_rows import row_losses
 class Tokens(NamedTuple):
     """What is asked of each row."""
 
-    index: Tensor
+    ids: Tensor
     call: Call
     has_several: bool
     with_entropy: bool
@@ -50,7 +50,7 @@ class Tokens(NamedTuple):
     def scan(self, classes: int) -> _labels.Scan:
         """It takes each token for a row."""
         return _labels.scan(
-            Axes("index", (*self.index.shape, classes), -1), Targets(self.index), self.call
+            Axes("index", (*self.ids.shape, classes), -1), Targets(self.ids), self.call
         )
 
     def counted(self, classes: int) -> Tensor:
@@ -89,7 +89,7 @@ def of_logits(logits: Tensor, tokens: Tokens) -> tuple[Tensor, ...]:
     if tokens.has_several:
         log_p, entropy = _several(logits, tokens)
     else:
-        loss, entropy = evaluate(logits, Targets(tokens.index), tokens.call, tokens.with_entropy)
+        loss, entropy = evaluate(logits, Targets(tokens.ids), tokens.call, tokens.with_entropy)
         log_p = 0 - loss
     results = [log_p]
     if entropy is not None:
@@ -105,10 +105,12 @@ def _several(logits: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
     call, given = tokens.call, tokens.scan(logits.shape[-1])
     assert given.labels is not None
     is_ignored = given.row_weight == 0
+    # The gradient has two parts that cancel near a teacher, so they must be summed before rounding.
+    logits = logits.to(loss_type(logits)) if _route.needs_grad(logits) else logits
     z = logits.gather(-1, given.labels).masked_fill(is_ignored, 0).to(loss_type(logits))
     best = z.detach().nan_to_num().masked_fill(is_ignored, -torch.inf).argmax(-1, keepdim=True)
     loss, entropy = evaluate(
-        logits, Targets(tokens.index.gather(-1, best).squeeze(-1)), call, tokens.with_entropy
+        logits, Targets(tokens.ids.gather(-1, best).squeeze(-1)), call, tokens.with_entropy
     )
     z = _formulas.softcap(z, call.number("softcap")) if call.uses("softcap") else z
     gaps = (z - z.gather(-1, best)).masked_fill(given.labels == given.labels.gather(-1, best), 0)

@@ -15,7 +15,7 @@ from torch import Tensor
 from fused_xent._inputs.axes import Axes
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.reduction import PER_ROW
-from fused_xent.torch import _formulas, _kernel, _labels, _private
+from fused_xent.torch import _formulas, _kernel, _labels, _private, _route
 from fused_xent.torch._call import Call, Targets
 
 
@@ -25,9 +25,8 @@ def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:
     if target is None:
         target = targets.target.detach().reshape(rows.row_weight.shape)
     x = logits.movedim(call.axis, -1)
-    return weigh_rows(
-        lambda scale: _Losses.apply(x, target, scale, rows.weight, call.loss), rows, call
-    )  # type: ignore[no-untyped-call]
+    apply: Callable[..., Tensor] = _Losses.apply
+    return weigh_rows(lambda scale: apply(x, target, scale, rows.weight, call.loss), rows, call)
 
 
 def weigh_rows(losses_of: Callable[[Tensor], Tensor], rows: _labels.Scan, call: Call) -> Tensor:
@@ -36,11 +35,12 @@ def weigh_rows(losses_of: Callable[[Tensor], Tensor], rows: _labels.Scan, call: 
     scale = rows.row_weight / _labels.nan_if_infinite(rows.divisor.masked_fill(is_empty, 1))
     scale = scale.masked_fill(is_empty | (dropped & scale.isnan()), 0)
     # The kernel applies the scale, so that a weight of any size cancels before it rounds. A row
-    # of weight 0 is still evaluated, for the derivative with respect to that weight.
+    # of weight 0 is still evaluated if there may be a derivative with respect to that weight.
     applied = scale.detach() * (1 if call.reduction.per_row else scale.numel())
-    applied = applied.masked_fill(applied == 0, 1)
-    found = losses_of(applied)
-    losses = found.masked_fill(dropped & ~found.isfinite(), 0) * (scale / applied)
+    is_constant = _route.is_concrete(scale) and not scale.requires_grad
+    nonzero = applied.masked_fill(applied == 0, 1)
+    found = losses_of(applied if is_constant else nonzero)
+    losses = found.masked_fill(dropped & ~found.isfinite(), 0) * (scale / nonzero)
     if not call.reduction.per_row:
         losses = losses.sum() + torch.where(is_empty, math.nan, 0)
     return losses.to(found.dtype)

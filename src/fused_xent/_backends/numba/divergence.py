@@ -48,7 +48,21 @@ def _excess(x: float, expm1: float) -> float:
 
 
 @compiled()
-def _terms(task: Record, r: float, p: float, t: float) -> tuple[float, float]:
+def _exact_difference(a: float, b: float) -> tuple[float, float]:
+    difference = a - b
+    taken = difference - a
+    lost = (a - (difference - taken)) - (b + taken)
+    return difference, lost if lost == lost else 0.0
+
+
+@compiled()
+def _gap(a: float, b: float, top: tuple[float, float]) -> float:
+    difference, lost = _exact_difference(a, b)
+    return (difference - top[0]) + (lost - top[1])
+
+
+@compiled()
+def _terms(task: Record, r: float, gap: float, p: float, t: float) -> tuple[float, float]:
     x, larger = -abs(r), p if r > 0 else t
     ratio, lack = math.exp(x), -math.expm1(x)
     if task.teacher_share == 0 or task.student_share == 0:
@@ -57,8 +71,10 @@ def _terms(task: Record, r: float, p: float, t: float) -> tuple[float, float]:
             term = larger * (-x * lack - term if x > -NEAR else lack + (ratio * x if ratio else 0))
         elif x != -np.inf:
             term *= larger
+        elif math.isfinite(gap):  # No class is masked: r alone has overflowed.
+            term = larger * task.temperature.inverse * abs(gap)
         if is_reverse:
-            return term, 0.0 if r == -np.inf else p * r
+            return term, 0.0 if r == -np.inf else term if r == np.inf else p * r
         return term, larger * (lack if r > 0 else -lack)
     own, other = task.teacher_share, task.student_share
     own, other, ratio = other if r > 0 else own, own if r > 0 else other, max(ratio, _TINY)
@@ -88,18 +104,19 @@ def _run_row(task: Record, s: Pointer, t: Pointer, e: Pointer, u: Pointer, terms
     for c in range(n):
         at_top = s[c] if t[c] == teacher_max else at_top
     lead, shift = (student_max - at_top) * per_logit, math.log(student_total / teacher_total)
-    student_base, teacher_base, difference = student_max, teacher_max, 0.0
+    student_base, teacher_base, difference = student_max, teacher_max, (0.0, 0.0)
     if abs(lead + shift) < NEAR:
-        student_base, teacher_base, difference = 0.0, 0.0, at_top - teacher_max
+        student_base, teacher_base, difference = 0.0, 0.0, _exact_difference(at_top, teacher_max)
         to_gain = math.exp(lead)
         for c in range(n):
-            d = (s[c] - t[c] - difference) * per_logit
+            d = _gap(s[c], t[c], difference) * per_logit
             terms[c] = u[c] * (d + _excess(d, d)) if abs(d) < NEAR else e[c] * to_gain - u[c]
         shift = math.log1p(total(terms, n) / teacher_total)
     for c in range(n):
-        r = ((s[c] - student_base) - (t[c] - teacher_base) - difference) * per_logit - shift
+        gap = _gap(s[c] - student_base, t[c] - teacher_base, difference)
+        r = gap * per_logit - shift
         terms[c], u[c] = _terms(
-            task, r if r == r else 0.0, e[c] / student_total, u[c] / teacher_total
+            task, r if r == r else 0.0, gap, e[c] / student_total, u[c] / teacher_total
         )
     undefined, top = 0 * (student_total + teacher_total), -1
     pull = total(u, n) + undefined

@@ -36,8 +36,17 @@ class _Ratios(NamedTuple):
     student_base: tensor
     teacher_base: tensor
     difference: tensor
+    lost: tensor
     per_logit: tensor
     shift: tensor
+
+
+@triton.jit
+def _exact_difference(a: tensor, b: tensor) -> tuple[tensor, tensor]:
+    difference = a - b
+    taken = difference - a
+    lost = (a - (difference - taken)) - (b + taken)
+    return difference, tl.where(lost == lost, lost, 0)
 
 
 @triton.jit
@@ -72,8 +81,9 @@ def _terms(
     FORM: constexpr,
 ) -> tuple[tensor, tensor]:
     """Each class's part of the loss, and u such that the gradient is u - p * sum(u)."""
-    difference = (s - ratios.student_base) - (t - ratios.teacher_base) - ratios.difference
-    r = difference * ratios.per_logit - ratios.shift
+    difference, lost = _exact_difference(s - ratios.student_base, t - ratios.teacher_base)
+    gap = (difference - ratios.difference) + (lost - ratios.lost)
+    r = gap * ratios.per_logit - ratios.shift
     r = tl.where(r == r, r, 0)  # It is NaN at a class that is masked on both sides.
     x, is_p_larger = -tl.abs(r), r > 0
     one = make_unit(1 / LN2, _LN2_HIGH, _LN2_LOW, s.dtype)
@@ -93,11 +103,12 @@ def _terms(
     else:
         down = excess(x, minus_lack)
         up = tl.where(x > -0.5, x * minus_lack - down, product(ratio, x) - minus_lack)
+        beyond = tl.where(tl.abs(gap) == INFINITY, down, larger * ratios.per_logit * tl.abs(gap))
         if FORM == "forward":
             is_up, u = is_p_larger, larger * tl.where(is_p_larger, -minus_lack, minus_lack)
         else:
-            is_up, u = r < 0, tl.where(r == -INFINITY, 0, p * r)
-        term = tl.where(is_up, larger * up, tl.where(x == -INFINITY, down, larger * down))
+            is_up, u = r < 0, tl.where(x == -INFINITY, tl.where(is_p_larger, beyond, 0), p * r)
+        term = tl.where(is_up, larger * up, tl.where(x == -INFINITY, beyond, larger * down))
     return term, u
 
 
@@ -178,13 +189,15 @@ def diverge(
         if sweep == 1:
             # Beyond this a row is far from its teacher, and the gain is not used.
             to_gain = 1 / tl.maximum(exp(at_top - student_max, unit), 2.0**-60)
+            top_difference, top_lost = _exact_difference(at_top, teacher_max)
         if sweep == 2:
             shift = tl.log(student_total / teacher_total).to(T)
             is_near = tl.abs((student_max - at_top) * per_logit + shift) < 0.5
             ratios = _Ratios(
                 tl.where(is_near, 0, student_max),
                 tl.where(is_near, 0, teacher_max),
-                tl.where(is_near, at_top - teacher_max, 0),
+                tl.where(is_near, top_difference, 0),
+                tl.where(is_near, top_lost, 0),
                 per_logit,
                 tl.where(is_near, log1p(gain / teacher_total).to(T), shift),
             )
@@ -229,7 +242,8 @@ def diverge(
             else:
                 student_e, teacher_e = exp(s - student_max, unit), exp(t - teacher_max, unit)
             if sweep == 1:
-                d = (s - t - (at_top - teacher_max)) * per_logit
+                difference, lost = _exact_difference(s, t)
+                d = ((difference - top_difference) + (lost - top_lost)) * per_logit
                 gains = tl.where(
                     tl.abs(d) < 0.5, teacher_e * (d + excess(d, d)), student_e * to_gain - teacher_e
                 )
