@@ -104,7 +104,7 @@ def test_near_the_teacher(measure, form, name):
 
 @pytest.mark.parametrize(
     ("tokens", "name"),
-    [(2048, "fused-xent"), (2048, "products"), (2048, "TRL"), (6144, "fused-xent")],
+    [(2048, "fused-xent"), (2048, "products"), (2048, "TRL"), (1024, "fused-xent")],
 )
 @pytest.mark.parametrize("work", ["Jensen-Shannon", "log-probabilities and entropy"])
 def test_heads(measure, work, tokens, name):

@@ -247,3 +247,12 @@ def test_a_half_gradient_of_several_tokens_is_rounded_once():
     t = (x.detach() + torch.tensor([0.01, -0.01, 0.005, 0])).softmax(-1)
     (-t * token_log_probs(x, torch.arange(4)[None])).sum().backward()
     assert_close(x.grad.float(), x.detach().float().softmax(-1) - t, rtol=2**-8, atol=2e-7)
+
+
+def test_a_row_that_is_discarded_afterwards_gets_no_gradient():
+    x, teacher = inputs = randn((3, 4), (3, 4))
+    want = with_gradients(divergence(x[1:], teacher[1:], reduction="none"), inputs)
+    x.data[0] = torch.nan
+    got = divergence(x, teacher, reduction="none")[1:]
+    for _ in range(2):
+        assert_close(with_gradients(got, inputs), want)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
@@ -110,6 +110,10 @@ def row_losses(
     """`known` stands for the result, so that only its derivatives are computed."""
     if not _private.is_traced() or _private.is_transformed():
         loss = dataclasses.replace(loss, **{name: t.item() for name, t in unread.items()})
+        # A half type must be scaled before it is rounded, so its gradient cannot be found early.
+        is_early = known is None and _route.needs_grad(logits) and logits.itemsize > 2
+        if is_early and _route.is_concrete(logits) and _route.is_concrete(teacher):
+            return _EarlyLosses.apply(logits, teacher, scale, loss)  # type: ignore[no-any-return, no-untyped-call]
         return _Losses.apply(logits, teacher, scale, known, loss)  # type: ignore[no-any-return, no-untyped-call]
     fields = {f.name: getattr(loss, f.name) for f in dataclasses.fields(loss)}
     numbers: dict[str, Number] = {
@@ -137,14 +141,50 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        logits, teacher, scale = ctx.saved_tensors
-        scale = torch.where(scale == 0, 0, scale * upstream)
-        roles = (logits, teacher, ctx.loss), (teacher, logits, ctx.loss.swapped())
-        grads = (
-            _Gradient.apply(scale, x, other, loss) if need else None  # type: ignore[no-untyped-call]
-            for need, (x, other, loss) in zip(ctx.needs_input_grad, roles, strict=False)
+        return (
+            *_gradients(ctx.saved_tensors, ctx.loss, upstream, ctx.needs_input_grad[:2]),
+            None,
+            None,
+            None,
         )
-        return *grads, None, None, None
+
+
+def _gradients(
+    saved: Sequence[Tensor], loss: Divergence, upstream: Tensor, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """Those of the student and of the teacher."""
+    logits, teacher, scale = saved
+    scale = torch.where(scale == 0, 0, scale * upstream)
+    roles = (logits, teacher, loss), (teacher, logits, loss.swapped())
+    apply: Callable[..., Tensor] = _Gradient.apply
+    return [apply(scale, *role) if need else None for need, role in zip(needs, roles, strict=True)]
+
+
+class _EarlyLosses(torch.autograd.Function):
+    """The gradient costs little more than the loss, so it is found on the way forward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, teacher: Tensor, scale: Tensor, loss: Divergence
+    ) -> Tensor:
+        grad = _kernel.with_huge_pages(torch.empty_like(logits))
+        losses = compute(logits, teacher, scale, loss, grad)
+        ctx.save_for_backward(grad, logits, teacher, scale)
+        ctx.loss, ctx.is_unused = loss, True
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (grad, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        if torch.is_grad_enabled() or not _route.is_concrete(upstream):
+            return *_gradients(saved, ctx.loss, upstream, needs), None, None
+        # It is scaled in place and handed over, so a second backward pass computes it anew.
+        grad = grad.data if ctx.is_unused else _gradient(saved[2], saved[0], saved[1], ctx.loss)
+        ctx.is_unused, grad = False, grad.mul_(upstream.unsqueeze(-1))
+        is_discarded = (upstream == 0) & (saved[2] != 0)
+        if not grad.is_cpu or is_discarded.any():  # Such a row may hold NaN.
+            grad.masked_fill_(is_discarded.unsqueeze(-1), 0)
+        return grad, _gradients(saved, ctx.loss, upstream, (False, needs[1]))[1], None, None
 
 
 class _Gradient(torch.autograd.Function):
