@@ -1,10 +1,16 @@
 import functools
+import importlib.util
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import fused_xent
 from support import ENGINES, use_engine
+
+# Triton reads this when it is imported, which any test of torch may do.
+if not (importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded",

@@ -1,7 +1,6 @@
 """Runs the Triton kernels on a GPU if there is one, and else in Triton's interpreter."""
 
 import contextlib
-import importlib.util
 import itertools
 import os
 import warnings
@@ -14,9 +13,7 @@ import fused_xent
 from fused_xent._inputs.tensors import to_library_of, view_of_torch
 from support import BFLOAT16
 
-HAS_GPU = bool(importlib.util.find_spec("torch")) and __import__("torch").cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+HAS_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 
 
 def pytest_collection_modifyitems(config, items):
