@@ -1,6 +1,5 @@
 """Checks of scalar options."""
 
-import functools
 import numbers
 import sys
 from collections.abc import Callable
@@ -51,20 +50,24 @@ def check_integer(name: str, value: object) -> int:
     return number
 
 
+_PLAIN_TYPES = frozenset({type(None), int, float, str})
+
+
 def cached(make: Callable[..., T]) -> Callable[..., T]:
     """Training repeats its options, and checking them anew costs as much as a small batch."""
 
-    @functools.lru_cache(typed=True)
-    def from_plain_values(*given: object) -> T:
-        if not all(value is None or type(value) in (int, float, str) for value in given):
-            raise TypeError  # A tensor hashes by identity, and its value can change.
-        return make(*given)
+    # This is no `lru_cache`, because torch.compile warns about each one that it traces.
+    made: dict[tuple[object, ...], T] = {}
 
     def lookup(*given: object) -> T:
-        try:
-            return from_plain_values(*given)
-        except TypeError:
-            pass
-        return make(*given)
+        types = tuple(map(type, given))
+        if not _PLAIN_TYPES.issuperset(types):
+            return make(*given)  # A tensor hashes by identity, and its value can change.
+        value = made.get((given, types))
+        if value is None:
+            if len(made) >= 128:
+                made.clear()
+            value = made[given, types] = make(*given)
+        return value
 
     return lookup
