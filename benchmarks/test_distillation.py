@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fused_xent
-from workloads import workload
+from workloads import bare_products, workload
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("fused_xent.torch")
@@ -114,27 +114,8 @@ def test_heads(measure, work, tokens, name):
     y, is_divergence = torch.randint(50257, (tokens,)), work == "Jensen-Shannon"
     x, w, row = x.clone().requires_grad_(), w.clone().requires_grad_(), f"{work}, {tokens} tokens"
     if name == "products":
-        logits, grad_x, grad_w = (
-            x.new_empty(tokens, 50257),
-            torch.empty_like(x),
-            torch.empty_like(w),
-        )
-
-        @torch.no_grad()
-        def products():
-            """The fourth is the teacher's, or the student's again on the way back."""
-            for a, b in (tx, tw), (x, w):
-                torch.mm(a, b.T, out=logits)
-            return torch.mm(logits, w, out=grad_x), torch.mm(logits.T, x, out=grad_w)
-
-        return measure(
-            "heads",
-            row,
-            name,
-            products,
-            lambda got: np.testing.assert_array_equal(got[0].isfinite(), True),
-            rounds=2,
-        )
+        # The fourth is the teacher's, or the student's again on the way back.
+        return measure("heads", row, name, *bare_products(x, w, (tx, tw)), rounds=2)
 
     def loss():
         if name == "fused-xent" and is_divergence:

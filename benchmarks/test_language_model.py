@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fused_xent
+from workloads import bare_products
 
 torch = pytest.importorskip("torch")
 F, checkpoint = torch.nn.functional, pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -51,25 +52,7 @@ def test_linear(measure, tokens, dtype, ignored, name):
     x, w, y, exact = layer(tokens, dtype, ignored)
     row = f"{tokens} tokens, {str(dtype).removeprefix('torch.')}{', half ignored' * ignored}"
     if name == "three products":
-        x, w = x.detach(), w.detach()
-        logits, grad_x, grad_w = (
-            x.new_empty(tokens, 50257),
-            torch.empty_like(x),
-            torch.empty_like(w),
-        )
-
-        def call():
-            torch.mm(x, w.T, out=logits)
-            return torch.mm(logits, w, out=grad_x), torch.mm(logits.T, x, out=grad_w)
-
-        return measure(
-            "linear",
-            row,
-            name,
-            call,
-            lambda grads: np.testing.assert_array_equal(grads[0].isfinite(), True),
-            rounds=3,
-        )
+        return measure("linear", row, name, *bare_products(x, w), rounds=3)
 
     def check(grads):
         error = np.linalg.norm(grads[0][:16].double().numpy() - exact) / np.linalg.norm(exact)

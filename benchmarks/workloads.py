@@ -57,3 +57,18 @@ def _denominator(logits, targets, axis, options):
     if targets.shape == logits.shape:
         return logits.size / logits.shape[axis]
     return options.get("weight", np.ones(logits.shape[axis]))[targets[targets >= 0]].sum()
+
+
+def bare_products(x, w, *other_layers):
+    """Returns a call of a torch layer's three products and one for each other layer, and a check."""
+    import torch
+
+    x, w = x.detach(), w.detach()
+    logits, grad_x, grad_w = x.new_empty(len(x), len(w)), torch.empty_like(x), torch.empty_like(w)
+
+    def call():
+        for hidden, weight in *other_layers, (x, w):
+            torch.mm(hidden, weight.T, out=logits)
+        return torch.mm(logits, w, out=grad_x), torch.mm(logits.T, x, out=grad_w)
+
+    return call, lambda grads: np.testing.assert_array_equal(grads[0].isfinite(), True)

@@ -109,6 +109,33 @@ def test_random_problems_from_equal_to_far_apart(diverge):
         check_random_problem(diverge, seed)
 
 
+@functools.cache
+def rows_with_a_moved_tail(beta, dtype):
+    """Two top classes, and a tail of any mass that the other side moves by any distance."""
+    rng, rows = np.random.default_rng(0), []
+    for depth in 0, 8, 40, 95:
+        for move in -1000, -25, -6, -0.69, 0.01, 0.71, 6, 30, 60, 100:
+            base = np.r_[0, -0.3, rng.normal(-depth, 0.3, 99)].astype("float32")
+            rows.append((base + np.r_[1e-3, 0, [move] * 99].astype("float32"), base))
+    other, base = np.array(rows, dtype).transpose(1, 0, 2)
+    student, teacher = (base, other) if beta else (other, base)
+    want = [exact_divergence(*pair, beta=beta) for pair in zip(student, teacher, strict=True)]
+    return student, teacher, *map(np.array, zip(*want, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("beta", "dtype"), [(0, "float32"), (1, "float32"), (0.5, "float32"), (0.9, "float64")]
+)
+def test_wide_rows_on_both_sides_of_the_short_way(diverge, beta, dtype):
+    student, teacher, loss, grad, sizes = rows_with_a_moved_tail(beta, dtype)
+    got, (relative, flushed) = (
+        diverge(student, teacher, beta=beta, reduction="none"),
+        bounds(student.dtype),
+    )
+    assert_values_close(got.loss, loss, relative, 1e5 * flushed)
+    assert_rows_close(got.grad, grad, relative, 1e5 * flushed + relative * sizes)
+
+
 @each_form
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -41,4 +41,19 @@ void find_best(const RowSpan<T> span, const T* x, T* value, Int<T>* cls) {
   *value = best, *cls = static_cast<Int<T>>(best_class);
 }
 
+// A class with the largest value, for a row in which a NaN is caught elsewhere.
+template <class T>
+Index find_top(const RowSpan<T> span, const T* x) {
+  constexpr Index kBlock = 8 * RowSpan<T>::kStep;
+  T best = kLowest<T>;
+  Index first = 0;
+  for (Index begin = 0; begin < span.classes; begin += kBlock) {
+    const Index from = lesser(begin, greater(0, span.classes - kBlock));
+    const T top = RowSpan<T>{lesser(kBlock, span.classes)}.largest(x + from);
+    if (top > best) best = top, first = from;
+  }
+  while (x[first] != best && first + 1 < span.classes) ++first;
+  return first;
+}
+
 }  // namespace fused_xent::FUSED_XENT_TARGET

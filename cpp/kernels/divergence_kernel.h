@@ -1,11 +1,11 @@
 // The divergence from a teacher, on tiles of whole rows.
 //
 // A class's log ratio needs sums over its row, so the passes cannot go block by block. The first
-// reads both inputs from memory, and the others find them in the cache.
+// reads both inputs from memory, and the others find them in the cache. Ordinary wide rows take the
+// shorter way of centred_divergence.h.
 #pragma once
 
-#include "kernels/argmax.h"
-#include "kernels/divergence_terms.h"
+#include "kernels/centred_divergence.h"
 #include "kernels/row_group.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
@@ -18,6 +18,8 @@ class DivergenceKernel {
 
   // The planes of scratch. The terms u take the place of the teacher's exponentials.
   enum { kStudent, kTeacher, kStudentExps, kTeacherExps, kSlopes, kPlanes };
+  // The probability above which the top class stands alone.
+  static constexpr T kLeastLoneTop = 1 / (kLoneTop - 0.05);
 
  public:
   static Index group_rows(const Problem& problem) { return Mover::group_rows(problem); }
@@ -31,6 +33,7 @@ class DivergenceKernel {
       : plan_(plan),
         problem_(plan.problem),
         group_(plan),
+        centred_(plan),
         scratch_(scratch),
         plane_size_(plane_size(problem_, rows)),
         mover_(group_, problem_.classes, rows, scratch + kPlanes * plane_size_) {}
@@ -38,14 +41,52 @@ class DivergenceKernel {
   // Returns the sum of the rows' losses.
   double run(Index first, Index n) {
     const Divergence& divergence = *problem_.divergence;
-    rows_ = group_.template open<Span::kRows>(first, n);
+    const SpanList all_rows = rows_ = group_.template open<Span::kRows>(first, n);
     teacher_ = read(problem_.probabilities, divergence.teacher_softcap, kTeacher);
     student_ = read(problem_.logits, problem_.softcap, kStudent);
+    if constexpr (Span::kRows == 1) {
+      sum_wide_rows();
+    } else {
+      sum_any_rows();
+    }
+    rows_ = all_rows;
+    if (problem_.out.data) {
+      const Plane<T> out = mover_.plane_for(problem_.out, buffer(kStudentExps));
+      write_gradient(out);
+      mover_.scatter(plan_.zero_derivatives ? Plane<T>{} : out, problem_.out);
+    }
+    return group_.finish_with(loss_);
+  }
+
+ private:
+  void sum_wide_rows() {
+    const Stream ahead[] = {mover_.look_ahead(problem_.logits),
+                            mover_.look_ahead(problem_.probabilities)};
+    const SpanList all_rows = rows_;
+    CentredResult<T> results[kMaxGroup];
+    int others[kMaxGroup];
+    rows_ = {others, 0};
+    for (const int r : all_rows) {
+      results[r] = centred_.run(student_[r], teacher_[r], plane(kStudentExps)[r],
+                                plane(kTeacherExps)[r], ahead, r);
+      if (!results[r].is_exact) others[rows_.count++] = r;
+    }
+    if (rows_.count) sum_any_rows();
+    for (const int r : all_rows) {
+      const CentredResult<T>& row = results[r];
+      if (row.is_exact)
+        loss_[r] = row.loss, pull_[r] = row.pull, gain_[r] = row.gain, to_p_[r] = row.inverse_total;
+    }
+  }
+
+  void sum_any_rows() {
+    const Divergence& divergence = *problem_.divergence;
     find_maxima();
     for (Index r = 0; r < group_.padded_rows; r += V::kLanes) {
       // Beyond this a row is far from its teacher, and the gain is not used.
       const V lead = V::load(at_top_ + r) - V::load(student_max_ + r);
       (1 / max(V(T(0x1p-60)), plan_.exp(lead))).store(to_gain_ + r);
+      V(1).store(gain_ + r);
     }
     exponentiate();
     choose_ratios();
@@ -56,15 +97,8 @@ class DivergenceKernel {
     } else {
       sum_terms(JensenShannon<T>{T(divergence.teacher_share), T(divergence.student_share)});
     }
-    if (problem_.out.data) {
-      const Plane<T> out = mover_.plane_for(problem_.out, buffer(kStudentExps));
-      write_gradient(out);
-      mover_.scatter(plan_.zero_derivatives ? Plane<T>{} : out, problem_.out);
-    }
-    return group_.finish_with(loss_);
   }
 
- private:
   static Index plane_size(const Problem& problem, Index rows) {
     return round_up(rows * problem.classes, 16);
   }
@@ -124,12 +158,6 @@ class DivergenceKernel {
     }
   }
 
-  // log(1 + x) for x > -1.
-  static FX_INLINE V signed_log1p(V x) {
-    const V size = log1p(select(x < 0, -x / (x + 1), x));
-    return select(x < 0, -size, size);
-  }
-
   // r = ((s - student_base) - (t - teacher_base) - difference) / temperature - shift. Near the
   // teacher the bases are 0, so that the logits are subtracted first and nothing else cancels.
   void choose_ratios() {
@@ -140,8 +168,7 @@ class DivergenceKernel {
       const V far_shift = log1p(student_total - 1) - log1p(teacher_total - 1);
       const auto is_near =
           minus_abs(fma(student_max - at_top, plan_.inverse_temperature, far_shift)) > T(-kNear);
-      select(is_near, signed_log1p(V::load(shift_ + r) / teacher_total), far_shift)
-          .store(shift_ + r);
+      select(is_near, log1p(V::load(shift_ + r) / teacher_total), far_shift).store(shift_ + r);
       select(is_near, 0, student_max).store(student_base_ + r);
       select(is_near, 0, teacher_max).store(teacher_base_ + r);
       const Pair<V> top = exact_difference(at_top, teacher_max);
@@ -192,14 +219,19 @@ class DivergenceKernel {
                      *const slopes = plane(kSlopes)[r];
       const Value minus_pull = -span.per_row(pull_ + r), scale = span.per_row(group_.scale + r);
       const Value top_at =
-          select(span.per_row(to_p_ + r) > T(1 / (kLoneTop - 0.05)), Value(1), Value(kNoClass));
+          select(span.per_row(to_p_ + r) > kLeastLoneTop, Value(1), Value(kNoClass));
+      const Value gain = span.per_row(gain_ + r);
       const auto gradient = [&](auto at)
                                 FX_LAMBDA { return fma(at.load(e), minus_pull, at.load(u)); };
-      const auto others = span.long_sum(
-          [&](auto at) FX_LAMBDA { return pair(select(at.load(e) == top_at, 0, gradient(at))); });
-      const Value at_top = (minus_pull - minus_pull) - others.first;
+      Value at_top = minus_pull - minus_pull;
+      if (Span::kRows > 1 || to_p_[r] > kLeastLoneTop) {
+        at_top = at_top - span.long_sum([&](auto at) FX_LAMBDA {
+                                return pair(select(at.load(e) == top_at, 0, gradient(at)));
+                              })
+                              .first;
+      }
       const auto scaled = [&](auto at) FX_LAMBDA {
-        return select(at.load(e) == top_at, at_top, gradient(at)) * scale;
+        return select(at.load(e) == top_at, at_top, gradient(at)) * gain * scale;
       };
       if (problem_.softcap) {
         span.write(out[r], e, [&](auto at) FX_LAMBDA { return scaled(at) * at.load(slopes); });
@@ -212,6 +244,7 @@ class DivergenceKernel {
   const Plan<T>& plan_;
   const StagedProblem& problem_;
   RowGroup<T> group_;
+  const CentredDivergence<T> centred_;
   T* const scratch_;
   const Index plane_size_;
   const Mover mover_;
@@ -220,7 +253,8 @@ class DivergenceKernel {
   // `at_top_` is the student's logit at the teacher's top class, and `to_gain_` turns the student's
   // exponentials into ones that are 1 there. `to_p_`, `to_t_` and `shift_` first hold sums.
   alignas(64) PerRow student_max_{}, teacher_max_{}, at_top_{}, to_gain_{}, to_p_{}, to_t_{};
-  PerRow student_base_{}, teacher_base_{}, difference_{}, lost_{}, shift_{}, loss_{}, pull_{};
+  PerRow student_base_{}, teacher_base_{}, difference_{}, lost_{}, shift_{}, loss_{}, pull_{},
+      gain_{};
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

@@ -37,12 +37,39 @@ FX_INLINE V excess(V x, V expm1) {
   return select(minus_abs(x) > typename V::Element(-kNear), excess_series(x), expm1 - x);
 }
 
+template <class V>
+struct Excess {
+  V whole, minus_1, excess;
+};
+
+// exp(x), that less 1, and that less x, each to a relative error. For |x| < 80.
+template <class V>
+FX_INLINE Excess<V> exp_and_excess(V x) {
+  using T = typename V::Element;
+  using Bits = typename Format<T>::Bits;
+  constexpr T kRound = T(Bits{3} << (Format<T>::kMantissa - 1)) + Format<T>::kBias;
+  // The first part of ln 2 is short, so its product with the exponent is exact.
+  constexpr double kHigh = 355. / 512, kLow = (kLn2 - kHigh) + kLn2Rest;
+  const V rounded = fma(x, T(kLog2E), kRound), minus_n = kRound - rounded;
+  const V power = (rounded.template as<Bits>() << Format<T>::kMantissa).template as<T>();
+  const V f = fma(minus_n, T(kLow), fma(minus_n, T(kHigh), x));
+  const V rest = excess_series(f), part = f + rest, lack = power - 1;
+  return {fma(power, part, power), fma(power, part, lack),
+          fma(power, rest, fma(lack, f, fma(minus_n, T(kLn2), lack)))};
+}
+
 // a - b, and what its rounding loses, which a large offset between the two sides would make count.
 template <class V>
-FX_INLINE Pair<V> exact_difference(V a, V b) {
+FX_INLINE Pair<V> finite_difference(V a, V b) {
   const V difference = a - b, taken = difference - a;
-  const V lost = (a - (difference - taken)) - (b + taken);
-  return {difference, select(lost == lost, lost, V(0))};
+  return {difference, (a - (difference - taken)) - (b + taken)};
+}
+
+// The same for infinities too.
+template <class V>
+FX_INLINE Pair<V> exact_difference(V a, V b) {
+  const Pair<V> found = finite_difference(a, b);
+  return {found.first, select(found.second == found.second, found.second, V(0))};
 }
 
 // Where r has overflowed, it is `gap` times `per_logit`.

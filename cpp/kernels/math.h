@@ -113,7 +113,7 @@ class Exp {
   T rate_, floor_, low_, high_ = 0;
 };
 
-// log(1 + x) for finite x >= 0, within 4 ulp however small x is. NaN for NaN.
+// log(1 + x) for finite x > -1, within 4 ulp however small x is. NaN for NaN.
 template <class T, int N>
 FX_INLINE Vec<T, N> log1p(Vec<T, N> x) {
   using V = Vec<T, N>;
@@ -121,11 +121,13 @@ FX_INLINE Vec<T, N> log1p(Vec<T, N> x) {
   constexpr int kMantissa = Format<T>::kMantissa;
   constexpr T kInteger = T(Bits{1} << kMantissa);
   // 1 + x = 2^k (1 + f), with 1 + f between the square roots of 1/2 and 2.
-  const auto bits = (x + 1).template as<Bits>();
-  const auto k = (bits - V(T(0.7071067811865476)).template as<Bits>()) >> kMantissa;
-  const auto reduced = x >= T(0.4143);
-  const V f = select(reduced, (bits - (k << kMantissa)).template as<T>() - 1, x);
-  const V exponent = (k | V(kInteger).template as<Bits>()).template as<T>() - kInteger;
+  const auto least = V(T(0.7071067811865476)).template as<Bits>();
+  const auto bits = (x + 1).template as<Bits>() + (V(1).template as<Bits>() - least);
+  const auto reduced = (x >= T(0.4143)) | (x < T(-0.293));
+  const V f =
+      select(reduced, ((bits & ((Bits{1} << kMantissa) - 1)) + least).template as<T>() - 1, x);
+  const V exponent = ((bits >> kMantissa) | V(kInteger).template as<Bits>()).template as<T>() -
+                     (kInteger + Format<T>::kBias);
   const V twice_s = f / fma(f, T(0.5), 1);
   const V series = polynomial(twice_s * twice_s * T(0.25), Format<T>::kAtanh);
   return fma(twice_s, series, select(reduced, exponent * T(kLn2), 0));

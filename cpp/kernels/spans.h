@@ -6,7 +6,7 @@
 //   write_except(...)  the same in place, but one class of each row gets a given value
 //   pick(values, cls)  one class of each row, or -inf if it lies outside the span
 //   sum(body)          adds up the Pair that the body returns
-//   long_sum(body)     the same for any number of classes, and for a body too large to unroll
+//   long_sum(body)     the same for any number of classes, with one copy less of the body
 //   largest(values)    the maximum, at least kLowest; a NaN may or may not show in it
 #pragma once
 
@@ -67,6 +67,7 @@ struct RowSpan {
       for (unsigned line = 0; line < sizeof(V); line += 64) stream.prefetch(row, at, line);
     }
     FX_INLINE Vec<T> fold(V x) const { return fold_parts(x, Add{}); }
+    FX_INLINE Vec<T> fold_max(V x) const { return fold_parts(x, Max{}); }
   };
 
   // A register at either end of the row. It runs first, and overlaps its neighbour. In their shared
@@ -118,17 +119,18 @@ struct RowSpan {
   template <class Body>
   FX_INLINE Pair<T> long_sum(Body body) const {
     CompensatedSum<Vec<T>> first, second;
-    if (const Index left = classes & (kWidth<T> - 1)) {
-      const Edge edge{{classes - kWidth<T>}, lanes() >= static_cast<Int<T>>(kWidth<T> - left)};
+    for (Index end = classes, whole = classes / kStep * kStep; end > whole; end -= kWidth<T>) {
+      const Index at = end - kWidth<T>;
+      const Edge edge{{at}, lanes() >= static_cast<Int<T>>(whole - at)};
       const auto terms = body(edge);
       first.add(edge.fold(terms.first)), second.add(edge.fold(terms.second));
     }
-    for (Index at = 0; at + kWidth<T> <= classes;) {
+    for (Index at = 0; at + kStep <= classes;) {
       Pair<Vec<T>> part{0, 0};
-      for (const Index end = lesser(classes, at + kPlainTerms * kWidth<T>); at + kWidth<T> <= end;
-           at += kWidth<T>) {
-        const auto terms = body(Cursor<1>{at});
-        part = {part.first + terms.first, part.second + terms.second};
+      for (const Index end = lesser(classes, at + kBlock); at + kStep <= end; at += kStep) {
+        const Cursor<kParts> cursor{at};
+        const auto terms = body(cursor);
+        part = {part.first + cursor.fold(terms.first), part.second + cursor.fold(terms.second)};
       }
       first.add(part.first), second.add(part.second);
     }

@@ -82,7 +82,9 @@ def _of_logits(
     if teacher.device != x.device:
         raise TypeError(f"teacher must be on {x.device}, as the input is, got {teacher.device}")
     return weigh_rows(
-        lambda scale: _divergence_rows.row_losses(x, teacher, scale, loss, None, **unread),
+        lambda scale, share: _divergence_rows.row_losses(
+            x, teacher, scale, loss, None, share, **unread
+        ),
         rows,
         call,
     )

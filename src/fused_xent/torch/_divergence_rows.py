@@ -105,15 +105,19 @@ def row_losses(
     scale: Tensor,
     loss: Divergence,
     known: Tensor | None = None,
+    likely_upstream: float = 1.0,
     **unread: Tensor,
 ) -> Tensor:
-    """`known` stands for the result, so that only its derivatives are computed."""
+    """`known` stands for the result, so that only its derivatives are computed.
+
+    If the backward pass brings `likely_upstream`, it need not scale the gradient.
+    """
     if not _private.is_traced() or _private.is_transformed():
         loss = dataclasses.replace(loss, **{name: t.item() for name, t in unread.items()})
         # A half type must be scaled before it is rounded, so its gradient cannot be found early.
         is_early = known is None and _route.needs_grad(logits) and logits.itemsize > 2
         if is_early and _route.is_concrete(logits) and _route.is_concrete(teacher):
-            return _EarlyLosses.apply(logits, teacher, scale, loss)  # type: ignore[no-any-return, no-untyped-call]
+            return _EarlyLosses.apply(logits, teacher, scale, loss, likely_upstream)  # type: ignore[no-any-return, no-untyped-call]
         return _Losses.apply(logits, teacher, scale, known, loss)  # type: ignore[no-any-return, no-untyped-call]
     fields = {f.name: getattr(loss, f.name) for f in dataclasses.fields(loss)}
     numbers: dict[str, Number] = {
@@ -165,26 +169,34 @@ class _EarlyLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, teacher: Tensor, scale: Tensor, loss: Divergence
+        ctx: Any,
+        logits: Tensor,
+        teacher: Tensor,
+        scale: Tensor,
+        loss: Divergence,
+        likely_upstream: float,
     ) -> Tensor:
         grad = _kernel.with_huge_pages(torch.empty_like(logits))
-        losses = compute(logits, teacher, scale, loss, grad)
+        losses = compute(logits, teacher, scale, loss, grad, likely_upstream)
         ctx.save_for_backward(grad, logits, teacher, scale)
-        ctx.loss, ctx.is_unused = loss, True
+        ctx.loss, ctx.likely_upstream, ctx.is_unused = loss, likely_upstream, True
         return losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (grad, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        if torch.is_grad_enabled() or not _route.is_concrete(upstream):
-            return *_gradients(saved, ctx.loss, upstream, needs), None, None
+        if torch.is_grad_enabled() or not (ctx.is_unused and _route.is_concrete(upstream)):
+            return *_gradients(saved, ctx.loss, upstream, needs), None, None, None
         # It is scaled in place and handed over, so a second backward pass computes it anew.
-        grad = grad.data if ctx.is_unused else _gradient(saved[2], saved[0], saved[1], ctx.loss)
-        ctx.is_unused, grad = False, grad.mul_(upstream.unsqueeze(-1))
-        is_discarded = (upstream == 0) & (saved[2] != 0)
+        grad, ctx.is_unused = grad.data, False
+        factor, counts = upstream / ctx.likely_upstream, saved[2] != 0
+        is_off = (factor - 1).abs().le(2 * torch.finfo(factor.dtype).eps).logical_not()
+        if not grad.is_cpu or (is_off & counts).any():
+            grad.mul_(factor.unsqueeze(-1))
+        is_discarded = (upstream == 0) & counts
         if not grad.is_cpu or is_discarded.any():  # Such a row may hold NaN.
             grad.masked_fill_(is_discarded.unsqueeze(-1), 0)
-        return grad, _gradients(saved, ctx.loss, upstream, (False, needs[1]))[1], None, None
+        return grad, _gradients(saved, ctx.loss, upstream, (False, needs[1]))[1], None, None, None
 
 
 class _Gradient(torch.autograd.Function):

@@ -124,4 +124,4 @@ def _with_graph(entropy: Tensor, logits: Tensor, tokens: Tokens) -> Tensor:
     call, scale = tokens.call, -tokens.counted(logits.shape[-1]).to(entropy.dtype)
     loss = Divergence(1.0, call.loss.temperature, call.loss.softcap)
     uniform = logits.new_zeros(logits.shape[-1]).expand(logits.shape)
-    return row_losses(logits, uniform, scale, loss, entropy, **call.unread)
+    return row_losses(logits, uniform, scale, loss, entropy, 1.0, **call.unread)

@@ -26,20 +26,26 @@ def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:
         target = targets.target.detach().reshape(rows.row_weight.shape)
     x = logits.movedim(call.axis, -1)
     apply: Callable[..., Tensor] = _Losses.apply
-    return weigh_rows(lambda scale: apply(x, target, scale, rows.weight, call.loss), rows, call)
+    return weigh_rows(lambda scale, _: apply(x, target, scale, rows.weight, call.loss), rows, call)
 
 
-def weigh_rows(losses_of: Callable[[Tensor], Tensor], rows: _labels.Scan, call: Call) -> Tensor:
-    """`losses_of(scale)` gives the rows' losses times constants. The result is differentiable."""
+def weigh_rows(
+    losses_of: Callable[[Tensor, float], Tensor], rows: _labels.Scan, call: Call
+) -> Tensor:
+    """Weigh and reduce the rows' losses, differentiably.
+
+    `losses_of(scale, share)` gives them times `scale`. Each then enters the result times `share`.
+    """
     is_empty, dropped = rows.divisor == 0, rows.dropped()
     scale = rows.row_weight / _labels.nan_if_infinite(rows.divisor.masked_fill(is_empty, 1))
     scale = scale.masked_fill(is_empty | (dropped & scale.isnan()), 0)
     # The kernel applies the scale, so that a weight of any size cancels before it rounds. A row
     # of weight 0 is still evaluated if there may be a derivative with respect to that weight.
-    applied = scale.detach() * (1 if call.reduction.per_row else scale.numel())
+    count = 1 if call.reduction.per_row else scale.numel()
+    applied = scale.detach() * count
     is_constant = _route.is_concrete(scale) and not scale.requires_grad
     nonzero = applied.masked_fill(applied == 0, 1)
-    found = losses_of(applied if is_constant else nonzero)
+    found = losses_of(applied if is_constant else nonzero, 1 / max(count, 1))
     losses = found.masked_fill(dropped & ~found.isfinite(), 0) * (scale / nonzero)
     if not call.reduction.per_row:
         losses = losses.sum() + torch.where(is_empty, math.nan, 0)
