@@ -60,7 +60,7 @@ def _denominator(logits, targets, axis, options):
 
 
 def bare_products(x, w, *other_layers):
-    """Returns a call of a torch layer's three products and one for each other layer, and a check."""
+    """Returns a call of a layer's three products and one of each other layer, and a check."""
     import torch
 
     x, w = x.detach(), w.detach()

@@ -185,9 +185,12 @@ class _EarlyLosses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (grad, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        if torch.is_grad_enabled() or not (ctx.is_unused and _route.is_concrete(upstream)):
+        if torch.is_grad_enabled() or not _route.is_concrete(upstream):
             return *_gradients(saved, ctx.loss, upstream, needs), None, None, None
         # It is scaled in place and handed over, so a second backward pass computes it anew.
+        if not ctx.is_unused:
+            grad = torch.empty_like(grad)
+            compute(saved[0], saved[1], saved[2], ctx.loss, grad, ctx.likely_upstream)
         grad, ctx.is_unused = grad.data, False
         factor, counts = upstream / ctx.likely_upstream, saved[2] != 0
         is_off = (factor - 1).abs().le(2 * torch.finfo(factor.dtype).eps).logical_not()

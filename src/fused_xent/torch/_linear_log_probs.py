@@ -1,7 +1,7 @@
 """Log-probabilities from hidden states, without holding the logits."""
 
 import math
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from fused_xent.torch._chunks import Chunk, Layer, Plan, chunk_size, run_chunks
 from fused_xent.torch._formulas import gradients_of
 from fused_xent.torch._log_probs import Tokens, of_logits
 from fused_xent.torch._products import chunk_type
+
+# Fewer logits than this do not repay the steps in Python.
+_LEAST_PART: Final = 1 << 21
 
 
 def linear_token_log_probs(
@@ -120,20 +123,20 @@ class _LogProbs(torch.autograd.Function):
                     logits, Targets(index[chunk], None, -flat[0][chunk]), tokens.call, grad
                 )
                 return
-            with torch.enable_grad():
-                leaf = logits.to(loss_type(logits)).detach().requires_grad_()
-                results = of_logits(leaf, tokens._replace(ids=index[chunk]))
-            grad.copy_(
-                torch.autograd.grad(
-                    [results[n] for n in flat], leaf, [t[chunk] for t in flat.values()]
-                )[0]
-            )
+            # Autograd holds several copies of its rows, so it gets a part of the chunk at a time.
+            per_row = logits, grad, index[chunk], *(t[chunk] for t in flat.values())
+            step = max(len(logits) // 8, _LEAST_PART // logits.shape[1], 1)
+            for rows, out, ids, *seeds in zip(*(t.split(step) for t in per_row), strict=True):
+                with torch.enable_grad():
+                    leaf = rows.to(loss_type(rows)).detach().requires_grad_()
+                    results = of_logits(leaf, tokens._replace(ids=ids))
+                out.copy_(torch.autograd.grad([results[n] for n in flat], leaf, seeds)[0])
 
         wanted = tuple(name for name, need in zip(Layer._fields, needs, strict=True) if need)
         plan = ctx.plan._replace(gradients=wanted)
         # Kept logits are overwritten by their gradient, so a second backward pass computes them.
         kept, ctx.has_logits = kept.data if ctx.has_logits else None, False
-        size = chunk_size(layer, plan, len(weight), 1 if is_plain else 2)
+        size = chunk_size(layer, plan, len(weight))
         with _private.without_autocast():
             grads = list(run_chunks(layer, plan, counted.flatten(), size, evaluate, kept, kept)[1])
         return *grads, None, None
