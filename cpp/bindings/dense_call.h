@@ -3,6 +3,7 @@
 // those checks, which word the errors.
 #pragma once
 
+#include "bindings/c_order.h"
 #include "bindings/read_problem.h"
 #include "core/float_mode.h"
 
@@ -63,16 +64,6 @@ inline bool read_dense(py::handle given, py::handle logits, py::handle types, De
   return dense.size > 0 && reinterpret_cast<std::uintptr_t>(dense.data) % item == 0;
 }
 
-// `inner` counts the elements after the class axis.
-template <class Void>
-void set_matrix(BasicMatrix<Void>& matrix, const Dense& dense, std::int64_t classes,
-                std::int64_t inner) {
-  matrix.data = dense.data, matrix.type = dense.type, matrix.class_stride = inner;
-  const bool one_block = dense.size == classes * inner;
-  matrix.strides[0] = one_block && inner > 1 ? 1 : classes * inner;
-  if (inner > 1 && !one_block) matrix.axes = 2, matrix.shape[1] = inner, matrix.strides[1] = 1;
-}
-
 // Returns the loss as an array, or None with nothing written.
 inline py::object evaluate_dense(py::handle types, py::handle logits, py::handle targets,
                                  py::handle weight, py::handle sample_weight, py::handle loss,
@@ -96,11 +87,11 @@ inline py::object evaluate_dense(py::handle types, py::handle logits, py::handle
   problem.classes = x.shape[axis], problem.rows = x.size / problem.classes;
   std::int64_t inner = 1;
   for (py::ssize_t after = axis + 1; after < axes; ++after) inner *= x.shape[after];
-  set_matrix(problem.logits, x, problem.classes, inner);
+  set_c_order(problem.logits, x.data, x.type, problem, inner);
   if (y.shape == batch_shape && y.type > Type::bfloat16) {
     problem.labels = {y.data, y.type};
   } else if (y.shape == x.shape && y.is_float()) {
-    set_matrix(problem.probabilities, y, problem.classes, inner);
+    set_c_order(problem.probabilities, y.data, y.type, problem, inner);
   } else {
     return py::none();
   }
@@ -127,8 +118,7 @@ inline py::object evaluate_dense(py::handle types, py::handle logits, py::handle
     // The torch adapter makes its own `out`, in the logits' shape, type and order.
     grad.data = reinterpret_cast<char*>(call_method(out, FX_NAME(data_ptr)).cast<std::uintptr_t>());
   }
-  grad.type = x.type, grad.size = x.size;
-  set_matrix(problem.out, grad, problem.classes, inner);
+  set_c_order(problem.out, grad.data, x.type, problem, inner);
 
   int overflow = 0;
   const py::object ignore_index = FX_FIELD(loss, ignore_index);

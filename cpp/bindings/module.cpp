@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/dense_call.h"
+#include "bindings/xla_call.h"
 
 using namespace fused_xent;
 
@@ -43,6 +44,11 @@ void measure_problem(py::handle given, py::handle statistics) {
   without_gil([&] { evaluate_stages(problem); });
 }
 
+py::capsule xla_handler(std::uintptr_t thread_count) {
+  xla::thread_count = reinterpret_cast<const int*>(thread_count);
+  return py::capsule(reinterpret_cast<void*>(&xla::handle));
+}
+
 void translate_bad_label(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
@@ -61,6 +67,7 @@ PYBIND11_MODULE(_xent_core, module, py::mod_gil_not_used()) {
   module.def("diverge", diverge);
   module.def("scan", scan_problem);
   module.def("measure", measure_problem);
+  module.def("xla_handler", xla_handler);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", instruction_set);
   module.def("use_instruction_set", use_instruction_set);

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -11,8 +13,10 @@ import jax.numpy as jnp
 from jax.test_util import check_grads
 
 import fused_xent.jax as ours
+from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.jax import _formulas
 
+pytestmark = pytest.mark.usefixtures("jax_core_at_any_size")
 NAMES = ["softmax_cross_entropy", "softmax_cross_entropy_with_integer_labels"]
 with_labels = ours.softmax_cross_entropy_with_integer_labels
 
@@ -91,8 +95,22 @@ def test_where(name, by_row):
     close(got, (want[0], np.nan_to_num(want[1])))
 
 
-@pytest.mark.parametrize("dtype", FLOAT_TYPES[:3], ids=str)
-def test_a_scaled_gradient_is_rounded_once(dtype):
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_early_gradient_is_rescaled_for_each_pull_back(axis):
+    x, y = problem(NAMES[1], (70, 50, 30), axis)
+    x[0, 0, 0], y[1] = np.nan, -100
+    pull_back = jax.vjp(lambda x: with_labels(x, y, axis), x)[1]
+    uneven = np.cos(np.arange(y.size, dtype="f4")).reshape(y.shape)
+    uneven[0, 0], uneven[1] = 0, np.inf
+    for upstream in uneven, np.full(y.shape, 1 / y.size, "f4"), uneven:
+        want = fused_xent.fused_softmax_xent(
+            x, y, axis=axis, reduction="sum", sample_weight=upstream
+        )
+        np.testing.assert_allclose(pull_back(upstream)[0], want.grad, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
+def test_a_scaled_half_gradient_is_rounded_once(dtype):
     x, y = batch(64, 3000, dtype, spread=5)
     loss, grad = jax.jit(jax.value_and_grad(lambda x: 1000 * with_labels(x, y).sum()))(x)
     assert loss.dtype == np.float32
@@ -101,12 +119,77 @@ def test_a_scaled_gradient_is_rounded_once(dtype):
     )
 
 
-@pytest.mark.parametrize("label", [-1, -100, 5])
+@pytest.mark.parametrize("label", [-1, -101, 5])
 def test_a_bad_label_gives_nan_unless_its_row_is_discarded(label):
     x, y = jnp.ones((2, 5)), jnp.array([label, 1])
     assert np.isnan(with_labels(x, y)).tolist() == [True, False]
     assert np.isnan(jax.grad(lambda x: with_labels(x, y).sum())(x)).all(1).tolist() == [True, False]
     assert not jax.grad(lambda x: jnp.where(y == 1, with_labels(x, y), 0).sum())(x)[0].any()
+
+
+@pytest.mark.parametrize("to_array", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize(("dtype", "ignored"), [("i4", -100), ("i1", -1), ("u1", 255), ("u4", 0)])
+def test_an_ignored_row_is_exactly_zero(to_array, dtype, ignored):
+    x, y = jnp.array([[np.nan, 0], [0, 0]]), to_array(np.array([ignored, 1], dtype))
+    options = {} if ignored == -100 else {"ignore_index": ignored}
+
+    def total(x):
+        return with_labels(x, y, **options).sum()
+
+    with jax.numpy_dtype_promotion("strict"):
+        close(
+            jax.value_and_grad(total)(x), (np.log(np.float32(2)), np.float32([[0, 0], [0.5, -0.5]]))
+        )
+    assert np.isfinite(jax.hessian(total)(x)).all()
+
+
+def test_ignore_index_is_compared_by_value_and_can_be_off():
+    x = jnp.zeros((1, 3))
+    assert np.isnan(with_labels(x, jnp.array([-100]), ignore_index=None))
+    assert np.isnan(with_labels(x, jnp.array([-100]), ignore_index=2))
+    assert np.isnan(with_labels(x, jnp.uint32([2**32 - 100])))
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("traced", [False, True])
+def test_smoothing_and_the_z_loss(name, masked, traced):
+    (x, y), options = problem(name, (4, 5)), {"label_smoothing": 0.1, "z_loss": 0.01}
+    if name == NAMES[1]:
+        y[0] = -100
+    want = fused_xent.fused_softmax_xent(x, y, reduction="sum", **options)
+    where = None
+    if masked:  # A class that is left out changes nothing.
+        x, where = np.c_[x, x[:, 0]], np.arange(6)[None] < 5
+        y = y if y.ndim == 1 else np.c_[y, y[:, 0]]
+
+    def total(x, options):
+        return getattr(ours, name)(x, y, where=where, **options).sum()
+
+    loss, grad = (jax.jit if traced else lambda f: f)(jax.value_and_grad(total))(x, options)
+    close((loss, grad[:, :5]), tuple(want))
+    assert not grad[:, 5:].any()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_options_have_two_derivatives(name):
+    with jax.enable_x64():
+        x, y = problem(name, (2, 3), dtype="float64")
+        function = functools.partial(getattr(ours, name), label_smoothing=0.2, z_loss=0.1)
+        check_grads(
+            *((function, (x, y)) if name == NAMES[0] else (lambda x: function(x, y), (x,))), order=2
+        )
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_under_the_debugging_modes(name, dtype):
+    x, y = map(jnp.asarray, problem(name, dtype=dtype))
+    step = jax.value_and_grad(lambda x: getattr(ours, name)(x, y, label_smoothing=0.1).mean())
+    with jax.disable_jit(), jax.debug_nans(True), jax.numpy_dtype_promotion("strict"):
+        got = step(x)
+    close(got[0], step(x)[0])
+    assert_same_bits(got[1], step(x)[1])
 
 
 def test_a_bad_label_is_nan_at_second_order_and_never_wraps():
@@ -139,6 +222,8 @@ def test_odd_and_bad_arguments():
     )
     with pytest.raises(TypeError, match="labels must be integers"):
         with_labels(jnp.zeros((2, 3)), jnp.zeros(2))
+    with pytest.raises(ValueError, match="label_smoothing must be from 0 to 1"):
+        with_labels(jnp.zeros(3), 0, label_smoothing=2)
     with pytest.raises(ValueError, match="labels must have shape"):
         with_labels(jnp.zeros((2, 3)), jnp.zeros((2, 3), int))
 
@@ -146,11 +231,12 @@ def test_odd_and_bad_arguments():
 def test_the_formulas_for_other_platforms_keep_the_edges():
     x = np.float32([[20, 0, -np.inf], [3e8] * 3, [0, np.inf, 0], [1, 2, -np.inf], [np.nan] * 3])
     y, upstream = np.array([0, 1, 0, 2, 0]), np.float32([1, 2, 1, 1, 0])
+    options, x = {"axis": -1, "spec": CrossEntropy()}, jnp.asarray(x)
     np.testing.assert_allclose(
-        _formulas.loss(x, y, -1), fused_xent.cross_entropy(x, y, reduction="none"), rtol=1e-5
+        _formulas.loss(x, y, **options), fused_xent.cross_entropy(x, y, reduction="none"), rtol=1e-5
     )
     want = fused_xent.fused_softmax_xent(x, y, reduction="none", sample_weight=upstream).grad
-    np.testing.assert_allclose(_formulas.gradient(x, y, upstream, -1), want, rtol=1e-5)
+    np.testing.assert_allclose(_formulas.gradient(x, y, upstream, **options), want, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:3], ids=str)

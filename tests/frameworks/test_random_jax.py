@@ -1,5 +1,6 @@
 """Random problems through the JAX adapter, held to the accuracy table."""
 
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,33 +12,44 @@ from support import check
 jax = pytest.importorskip("jax")
 
 import jax.numpy as jnp
+from jax import export
 
 from fused_xent.jax import softmax_cross_entropy, softmax_cross_entropy_with_integer_labels
 
 
-def reverse(losses_of, logits, upstream):
-    losses, pull_back = jax.vjp(losses_of, logits)
+def reverse(losses_of, logits, targets, upstream):
+    losses, pull_back = jax.vjp(lambda x: losses_of(x, targets), logits)
     return losses, pull_back(upstream.astype(losses.dtype))[0]
 
 
-def under_a_second_derivative(losses_of, logits, upstream):
-    """This gradient comes from JAX operations, as it does on other platforms."""
-    return jax.jvp(lambda x: reverse(losses_of, x, upstream), [logits], [jnp.ones_like(logits)])[0]
+def exported(losses_of, *operands):
+    """An export holds the JAX operations that other platforms run."""
+    with_formulas = jax.jit(functools.partial(reverse, losses_of))
+    return export.export(with_formulas)(*operands).call(*operands)
+
+
+def under_a_second_derivative(losses_of, logits, *others):
+    return jax.jvp(lambda x: reverse(losses_of, x, *others), [logits], [jnp.ones_like(logits)])[0]
 
 
 def make_xent(way):
     """The upstream gradient stands for the row weights, and 0 there for an ignored label."""
 
-    @jax.jit(static_argnums=3)
-    def run(logits, targets, upstream, axis):
+    @functools.partial(jax.jit, static_argnums=(3, 4, 5))
+    def run(logits, targets, upstream, axis, label_smoothing, z_loss):
         soft = targets.shape == logits.shape
         function = softmax_cross_entropy if soft else softmax_cross_entropy_with_integer_labels
-        return way(lambda x: function(x, targets, axis), logits, upstream)
+        options = {"axis": axis, "label_smoothing": label_smoothing, "z_loss": z_loss}
+        return way(functools.partial(function, **options), logits, targets, upstream)
 
-    def xent(logits, targets, sample_weight, axis, reduction, ignore_index=None):
+    def xent(
+        logits, targets, sample_weight, axis, reduction, label_smoothing, z_loss, ignore_index=None
+    ):
         if ignore_index is not None:
             sample_weight = np.where(targets.astype(int) == ignore_index, 0, sample_weight)
-        losses, grad = map(np.asarray, run(logits, targets, sample_weight, axis))
+        losses, grad = map(
+            np.asarray, run(logits, targets, sample_weight, axis, label_smoothing, z_loss)
+        )
         losses = np.where(sample_weight == 0, 0, losses) * sample_weight.astype(losses.dtype)
         return SimpleNamespace(loss=losses, grad=grad)
 
@@ -45,8 +57,10 @@ def make_xent(way):
 
 
 @pytest.mark.parametrize(
-    ("way", "seeds"), [(reverse, range(24)), (under_a_second_derivative, range(24, 36))]
+    ("way", "seeds"),
+    [(reverse, range(20)), (exported, range(20, 36)), (under_a_second_derivative, range(36, 42))],
 )
+@pytest.mark.usefixtures("jax_core_at_any_size")
 def test_random_problems(way, seeds):
     xent = make_xent(way)
     for seed in seeds:
@@ -59,6 +73,10 @@ def test_random_problems(way, seeds):
             targets = harden(rng, batch_shape, dtype, targets, options)
             if targets.shape == batch_shape and targets.dtype.kind not in "iu":
                 targets = targets.astype(np.int32)
+            options |= {
+                "label_smoothing": rng.choice([0, 0, 0.1]),
+                "z_loss": rng.choice([0, 0, 0.01]),
+            }
             # Each compilation serves several sets of values.
             for _ in range(5):
                 logits = rng.permuted(logits)

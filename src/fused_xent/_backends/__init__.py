@@ -1,5 +1,6 @@
 """Finds and loads the backends."""
 
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -11,6 +12,7 @@ from typing import Final, cast
 import numpy as np
 
 from fused_xent._backends.protocol import Array, Backend
+from fused_xent._runtime import threads
 
 _MODULES: Final = {
     "cpp": "fused_xent._xent_core",
@@ -48,6 +50,11 @@ CORE_TYPES: Final[dict[object, int]] = {
 evaluate_dense: Final[Callable[..., Array | None]] = (
     (lambda *_: None) if _why_no_cpp else functools.partial(_core.evaluate_dense, CORE_TYPES)
 )
+
+
+def xla_handler() -> object | None:
+    """The capsule of xla_call.h, if there is a core."""
+    return None if _why_no_cpp else _core.xla_handler(ctypes.addressof(threads.native_count))
 
 
 def present() -> list[str]:

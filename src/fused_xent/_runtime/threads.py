@@ -1,6 +1,7 @@
 """How many threads a call may use."""
 
 import contextlib
+import ctypes
 import os
 
 from fused_xent._version import __version__
@@ -22,6 +23,8 @@ def _default_count() -> int:
 
 
 count = _default_count()
+# The same, for calls that compiled programs make without Python.
+native_count = ctypes.c_int(count)
 
 
 def get_num_threads() -> int:
@@ -36,7 +39,7 @@ def set_num_threads(n: int) -> None:
         raise TypeError(f"the number of threads must be an integer, got {n!r}")
     if not 1 <= n <= _MOST:
         raise ValueError(f"the number of threads must be from 1 to {_MOST}, got {n}")
-    count = int(n)
+    count = native_count.value = int(n)
 
 
 with contextlib.suppress(ImportError, AttributeError):  # threadpoolctl is absent, or before 3.2

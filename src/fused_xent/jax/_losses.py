@@ -1,7 +1,9 @@
 """Optax's arguments, brought to one class axis."""
 
+import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,36 +14,100 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fused_xent._backends.protocol import LOSS_TYPES
 from fused_xent._inputs.axes import Axes
-from fused_xent.jax import _kernel
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent.jax import _primitives
+from fused_xent.jax._formulas import IGNORED, loss_type
 
 Axis = int | tuple[int, ...] | None
 
 
 def softmax_cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    *,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
 ) -> Array:
     """Return each row's cross-entropy with the distribution `labels`.
 
     Classes for which `where` is false are left out, and a row without any has loss 0.
+    `label_smoothing` and `z_loss` are those of `fused_softmax_xent`.
     """
-    return _with_probabilities(jnp.asarray(logits), jnp.asarray(labels), _mask(where), axis)  # type: ignore[no-any-return]
+    operands = jnp.asarray(logits), jnp.asarray(labels), _mask(where)
+    return _with_probabilities(*operands, _hashable(axis), *_read_options(label_smoothing, z_loss))  # type: ignore[no-any-return]
 
 
 def softmax_cross_entropy_with_integer_labels(
-    logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    *,
+    ignore_index: int | None = -100,
+    label_smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
 ) -> Array:
-    """Return each row's cross-entropy with a label. A label that is no class gives NaN.
+    """Return each row's cross-entropy with a label.
 
-    Classes for which `where` is false are left out, and a row without any has loss 0.
+    The label `ignore_index` gives 0, and any other that is no class gives NaN. The other options
+    are those of `softmax_cross_entropy`.
     """
+    ignore_index = CrossEntropy(ignore_index=ignore_index).ignore_index
     if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":
-        labels = np.clip(labels.astype(np.int64), -1, 2**31 - 1)  # JAX would drop the high bits
-    return _with_labels(jnp.asarray(logits), jnp.asarray(labels), _mask(where), axis)  # type: ignore[no-any-return]
+        # JAX would drop the high bits.
+        labels, ignore_index = _standard_labels(np, labels, ignore_index), IGNORED
+    operands = jnp.asarray(logits), jnp.asarray(labels), _mask(where)
+    options = _read_options(label_smoothing, z_loss)
+    return _with_labels(*operands, _hashable(axis), *options, ignore_index)  # type: ignore[no-any-return]
 
 
-def _loss(logits: Array, targets: Array, axis: int) -> Array:
-    logits, targets = _kernel.vary_alike(logits, targets)
-    return _kernel.loss(logits, targets, axis)
+def _hashable(axis: Axis) -> Axis:
+    return tuple(axis) if isinstance(axis, list) else axis
+
+
+def _read_options(label_smoothing: Any, z_loss: Any) -> tuple[CrossEntropy, dict[str, Any]]:
+    """The options that are known now, and those that are traced."""
+    options = {"label_smoothing": label_smoothing, "z_loss": z_loss}
+    traced = {name: x for name, x in options.items() if isinstance(x, jax.core.Tracer)}
+    for name, x in traced.items():
+        if x.ndim:
+            raise ValueError(f"{name} must be a scalar, got shape {x.shape}")
+    return CrossEntropy(**{name: x for name, x in options.items() if name not in traced}), traced
+
+
+def _standard_labels(xp: Any, labels: Any, ignore_index: int | None) -> Any:
+    """As int32, with IGNORED for the ignored ones and -1 for others that are negative or huge."""
+    limits = np.iinfo(labels.dtype)
+    is_class = (labels >= 0) & (labels <= np.array(min(limits.max, 2**31 - 1), labels.dtype))
+    standard = xp.where(is_class, labels.astype(np.int32), -1)
+    if ignore_index is None or not limits.min <= ignore_index <= limits.max:
+        return standard
+    return xp.where(labels == np.array(ignore_index, labels.dtype), IGNORED, standard)
+
+
+def _loss(
+    logits: Array, targets: Array, axis: int, spec: CrossEntropy, traced: dict[str, Array]
+) -> Array:
+    """The kernel takes constant options. The loss is linear in each, so traced ones go outside."""
+    dtype = loss_type(logits)
+    logits = logits.astype(dtype) if traced else logits
+    value = _primitives.loss(logits, targets, axis, spec)
+    if (share := traced.get("label_smoothing")) is not None:
+        uniform = _primitives.loss(
+            logits, targets, axis, dataclasses.replace(spec, label_smoothing=1.0)
+        )
+        value = _part(1 - share.astype(dtype), value) + _part(share.astype(dtype), uniform)
+    if (z_loss := traced.get("z_loss")) is not None:
+        counts = targets.ndim == logits.ndim or targets != IGNORED
+        z = jnp.where(jnp.expand_dims(jnp.broadcast_to(counts, value.shape), axis), logits, 0)
+        value += z_loss.astype(dtype) * jnp.where(counts, jax.nn.logsumexp(z, axis), 0) ** 2
+    return value
+
+
+def _part(share: Array, losses: Array) -> Array:
+    return share * jnp.where((share == 0) & jnp.isinf(losses), 0, losses)
 
 
 def _mask(where: ArrayLike | None) -> Array | None:
@@ -73,8 +139,26 @@ def _apply_mask(logits: Array, where: Array, axes: tuple[int, ...]) -> tuple[Arr
     return jnp.where(where, logits, blank), where, kept.squeeze(axes)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _with_probabilities(logits: Array, q: Array, where: Array | None, axis: Axis) -> Array:
+def _masked_loss(
+    logits: Array, q: Array, where: Array, axis: int, spec: CrossEntropy, traced: dict[str, Array]
+) -> Array:
+    """Smoothing spreads its mass over the classes that `where` keeps."""
+    dtype, others = loss_type(logits), {k: v for k, v in traced.items() if k != "label_smoothing"}
+    share = jnp.asarray(traced.get("label_smoothing", spec.label_smoothing), dtype)
+    uniform = where.astype(dtype) / jnp.maximum(1, where.sum(axis, dtype, keepdims=True))
+    smoothed = (1 - share) * q.astype(dtype) + share * uniform
+    return _loss(logits, smoothed, axis, dataclasses.replace(spec, label_smoothing=0.0), others)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _with_probabilities(
+    logits: Array,
+    q: Array,
+    where: Array | None,
+    axis: Axis,
+    spec: CrossEntropy,
+    traced: dict[str, Array],
+) -> Array:
     if jnp.iscomplexobj(q):
         raise TypeError(f"labels must be real, got {q.dtype}")
     shape = jnp.broadcast_shapes(logits.shape, q.shape)
@@ -82,25 +166,44 @@ def _with_probabilities(logits: Array, q: Array, where: Array | None, axis: Axis
     logits = jnp.broadcast_to(logits, shape)
     q = jnp.broadcast_to(q if q.dtype in LOSS_TYPES else q.astype(jnp.float32), shape)
     if where is not None:
-        logits, where, _ = _apply_mask(logits, where, axes)
+        logits, where, kept = _apply_mask(logits, where, axes)
         q = jnp.where(where, q, 0)
     (logits, merged), (q, _) = _merge_axes(logits, axes), _merge_axes(q, axes)
     Axes("logits", logits.shape, merged)
-    return _loss(logits, q, merged)
+    if where is None:
+        return _loss(logits, q, merged, spec, traced)
+    return jnp.where(
+        kept, _masked_loss(logits, q, _merge_axes(where, axes)[0], merged, spec, traced), 0
+    )
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _with_labels(logits: Array, labels: Array, where: Array | None, axis: Axis) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4, 6))
+def _with_labels(
+    logits: Array,
+    labels: Array,
+    where: Array | None,
+    axis: Axis,
+    spec: CrossEntropy,
+    traced: dict[str, Array],
+    ignore_index: int | None,
+) -> Array:
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integers, got {labels.dtype}")
-    class_axes, kept = _class_axes(logits, axis), None
+    if ignore_index != IGNORED or labels.dtype != jnp.int32:
+        labels = _standard_labels(jnp, labels, ignore_index)
+    class_axes = _class_axes(logits, axis)
     if where is not None:
-        logits, _, kept = _apply_mask(logits, where, class_axes)
+        logits, where, kept = _apply_mask(logits, where, class_axes)
     logits, merged = _merge_axes(logits, class_axes)
     axes = Axes("logits", logits.shape, merged)
     if labels.ndim != len(axes.batch_shape) and not axes.is_per_row(labels.shape):
         raise ValueError(f"labels must have shape {axes.batch_shape}, got {labels.shape}")
     labels = labels.squeeze(merged) if labels.ndim == logits.ndim else labels
     labels = jnp.broadcast_to(labels, axes.batch_shape)
-    losses = _loss(logits, labels, merged)
-    return losses if kept is None else jnp.where(kept, losses, 0)
+    if where is None:
+        return _loss(logits, labels, merged, spec, traced)
+    if not (spec.label_smoothing or "label_smoothing" in traced):
+        return _loss(logits, jnp.where(kept, labels, IGNORED), merged, spec, traced)
+    q = jax.nn.one_hot(labels, axes.classes, dtype=loss_type(logits), axis=merged)
+    losses = _masked_loss(logits, q, _merge_axes(where, class_axes)[0], merged, spec, traced)
+    return jnp.where(kept & (labels != IGNORED), jnp.where(q.any(merged), losses, jnp.nan), 0)

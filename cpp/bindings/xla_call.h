@@ -1,0 +1,184 @@
+// The custom call that fused_xent/jax/_custom_call.py emits. It runs without Python.
+//
+// Its one attribute holds the Options. Targets are int32 labels or probabilities.
+#pragma once
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "bindings/c_order.h"
+#include "bindings/xla_abi.h"
+#include "core/thread_pool.h"
+
+namespace fused_xent::xla {
+
+enum Step {
+  kLoss,      // logits, targets -> losses, and if asked their gradient times `likely_upstream`
+  kGradient,  // logits, targets, upstream gradients -> gradient
+  kRescale,   // that early gradient, upstream gradients -> gradient, in place
+};
+
+struct Options {
+  double step, class_axis, label_smoothing, z_loss, likely_upstream;
+};
+
+// The cell that `set_num_threads` writes.
+inline const volatile int* thread_count = nullptr;
+
+inline Type core_type(const Buffer& buffer) {
+  switch (buffer.type) {
+    case kFloat16:
+      return Type::float16;
+    case kBfloat16:
+      return Type::bfloat16;
+    case kFloat32:
+      return Type::float32;
+    default:
+      return Type::float64;
+  }
+}
+
+// Faulting in small pages costs several times as much as the kernel.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::int64_t bytes) {
+#if defined(__linux__)
+  if (bytes < 1 << 22) return;
+  const auto skipped = -reinterpret_cast<std::uintptr_t>(data) % sysconf(_SC_PAGESIZE);
+  madvise(static_cast<char*>(data) + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
+}
+
+// A compiled program cannot raise, so a label that is no class makes its row NaN. A row without an
+// upstream gradient still gets none.
+inline void evaluate_labels(Problem problem) {
+  using Label = std::int32_t;
+  const Label* const given = static_cast<const Label*>(problem.labels.data);
+  const Label classes = static_cast<Label>(problem.classes),
+              ignored = static_cast<Label>(problem.ignore_index);
+  const auto is_bad = [=](Label label) {
+    return ((label < 0) | (label >= classes)) & (label != ignored);
+  };
+  int has_bad = 0;
+  for (std::int64_t r = 0; r < problem.rows; ++r) has_bad |= is_bad(given[r]);
+  std::vector<Label> labels;
+  std::vector<double> weights;
+  if (has_bad) {
+    const Column upstream = problem.row_weight;
+    labels.assign(given, given + problem.rows);
+    weights.assign(problem.rows, 1);
+    for (std::int64_t r = 0; r < problem.rows; ++r) {
+      if (upstream.data) {
+        weights[r] = upstream.type == Type::float32 ? static_cast<const float*>(upstream.data)[r]
+                                                    : static_cast<const double*>(upstream.data)[r];
+      }
+      if (is_bad(given[r])) labels[r] = 0, weights[r] = weights[r] == 0 ? 0 : NAN;
+    }
+    problem.labels.data = labels.data(), problem.row_weight = {weights.data(), Type::float64};
+  }
+  evaluate(problem);
+}
+
+// Zeros stay zeros, and so does a row without an upstream gradient, whatever the other factor is.
+template <class T>
+void rescale(const Problem& problem, std::int64_t inner, T* grad, const T* upstream, T applied) {
+  const std::int64_t classes = problem.classes, least = 1 + (1 << 15) / classes;
+  if (std::all_of(upstream, upstream + problem.rows, [=](T u) { return u == applied; })) return;
+  const auto scaled = [](T x, T factor) {
+    return ((x != 0) & (factor != 0) ? x : 0) * (x != 0 ? factor : 0);
+  };
+  parallel_for(problem.rows, least, 64 * least, problem.threads,
+               [=](std::int64_t begin, std::int64_t end, int) {
+                 for (std::int64_t r = begin, run = 1; r < end; r += run) {
+                   if (inner == 1) {
+                     const T factor = upstream[r] / applied;
+                     for (T* x = grad + r * classes; x < grad + (r + 1) * classes; ++x)
+                       *x = scaled(*x, factor);
+                     continue;
+                   }
+                   run = std::min(end - r, inner - r % inner);
+                   T* x = grad + r / inner * inner * classes + r % inner;
+                   for (std::int64_t c = 0; c < classes; ++c, x += inner) {
+                     for (std::int64_t i = 0; i < run; ++i)
+                       x[i] = scaled(x[i], upstream[r + i] / applied);
+                   }
+                 }
+               });
+}
+
+inline void run(const Call& call) {
+  const Buffer &logits = *call.operands.items[0], &targets = *call.operands.items[1],
+               &upstream = *call.operands.items[call.operands.count - 1],
+               &grad = *call.results.items[call.results.count - 1];
+  Options options;
+  std::memcpy(&options, static_cast<const ArrayAttribute*>(call.attributes.items[0])->data,
+              sizeof options);
+  const auto class_axis = static_cast<std::int64_t>(options.class_axis);
+  Problem problem;
+  problem.label_smoothing = options.label_smoothing, problem.z_loss = options.z_loss;
+  problem.reduction = Reduction::none, problem.threads = *thread_count;
+  problem.classes = logits.shape[class_axis], problem.rows = 1;
+  std::int64_t inner = 1;
+  for (std::int64_t axis = 0; axis < logits.axes; ++axis) {
+    if (axis != class_axis) problem.rows *= logits.shape[axis];
+    if (axis > class_axis) inner *= logits.shape[axis];
+  }
+  const Type type = core_type(logits);
+  const std::int64_t bytes = problem.rows * problem.classes *
+                             (type == Type::float64   ? 8
+                              : type == Type::float32 ? 4
+                                                      : 2);
+  if (options.step == kRescale) {
+    // XLA's partitioner forgets that the result should share the operand's memory.
+    if (grad.data != logits.data) {
+      prefer_huge_pages(grad.data, bytes);
+      std::memcpy(grad.data, logits.data, bytes);
+    }
+    const auto in = [&](auto applied) {
+      using T = decltype(applied);
+      rescale(problem, inner, static_cast<T*>(grad.data), static_cast<const T*>(upstream.data),
+              applied);
+    };
+    return type == Type::float32 ? in(static_cast<float>(options.likely_upstream))
+                                 : in(options.likely_upstream);
+  }
+  set_c_order(problem.logits, logits.data, type, problem, inner);
+  if (options.step == kLoss) {
+    problem.row_loss = call.results.items[0]->data, problem.grad_scale = options.likely_upstream;
+  } else {
+    problem.row_weight = {upstream.data, core_type(upstream)};
+  }
+  if (grad.axes == logits.axes) {
+    set_c_order(problem.out, grad.data, type, problem, inner);
+    prefer_huge_pages(grad.data, bytes);
+  }
+  if (targets.axes == logits.axes) {
+    set_c_order(problem.probabilities, targets.data, core_type(targets), problem, inner);
+    evaluate(problem);
+  } else {
+    problem.labels = {targets.data, Type::int32};
+    evaluate_labels(problem);
+  }
+}
+
+inline Error* handle(Call* call) {
+  if (Extension* const asked = call->prefix.extensions; asked && asked->kind == kMetadataQuery) {
+    // Python registers the call only with versions that have these structs.
+    Metadata& answer = *reinterpret_cast<MetadataQuery*>(asked)->answer;
+    answer.version = call->runtime->version, answer.traits = 0;
+    return nullptr;
+  }
+  try {
+    run(*call);
+    return nullptr;
+  } catch (const std::exception& failure) {
+    NewError error{{sizeof error, nullptr}, failure.what(), kInternalError};
+    return call->runtime->make_error(&error);
+  }
+}
+
+}  // namespace fused_xent::xla

@@ -1,0 +1,199 @@
+"""The loss and its derivatives as JAX primitives. The class axis is negative, so vmap leaves it be.
+
+The loss's tangent is a primitive of its own, whose transpose is the gradient. On the CPU, the
+forward pass already writes the gradient of a mean, which the backward pass rescales if it must. A
+half type has to be scaled before it is rounded, so there the backward pass runs the kernel again.
+
+That early gradient is only ever an extra operand, which formulas and derivatives pass over.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent.jax import _custom_call, _formulas
+from fused_xent.jax._custom_call import Step
+
+
+class _Options(NamedTuple):
+    axis: int
+    spec: CrossEntropy
+    likely_upstream: float | None = None  # None without an early gradient
+
+    def late(self) -> "_Options":
+        return self._replace(likely_upstream=None)
+
+
+def loss(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
+    return _loss_p.bind(*_vary_alike(logits, targets), options=_Options(axis, spec))[0]  # type: ignore[no-any-return]
+
+
+def _vary_alike(*arrays: Array) -> list[Array]:
+    """Under `shard_map`, mark each array as varying over every mesh axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
+    return [
+        jax.lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(arrays, missing, strict=True)
+    ]
+
+
+def _always_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `disable_jit`, a primitive is still one step, whose inner NaNs concern nobody."""
+    compiled = jax.jit(function, static_argnames="options")
+
+    def run(*operands: Any, **options: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(*operands, **options)
+
+    return run
+
+
+def _define(
+    name: str, formula: Callable[..., list[Array]], result_types: Callable[..., Any]
+) -> Primitive:
+    primitive = Primitive(f"fused_xent_{name}")
+    primitive.multiple_results = True
+
+    def batch(operands: Any, dims: Any, options: _Options) -> tuple[list[Array], list[int]]:
+        pairs = list(zip(operands, dims, strict=True))
+        size = next(x.shape[dim] for x, dim in pairs if dim is not None)
+        results = primitive.bind(
+            *(batching.bdim_at_front(x, dim, size) for x, dim in pairs), options=options
+        )
+        return results, [0] * len(results)
+
+    primitive.def_impl(
+        _always_compiled(lambda *operands, options: primitive.bind(*operands, options=options))
+    )
+    primitive.def_abstract_eval(result_types)
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(formula))
+    return primitive
+
+
+def _per_row_type(logits: Any, *_: Any, options: _Options) -> Any:
+    return jax.make_jaxpr(lambda x: x.sum(options.axis, _formulas.loss_type(x)))(logits).out_avals
+
+
+def _gradient_type(logits: Any, *_: Any, options: _Options) -> Any:
+    return [logits.update(weak_type=False)]
+
+
+def _loss_types(logits: Any, _: Any, options: _Options) -> Any:
+    early = _gradient_type(logits, options=options) if options.likely_upstream else []
+    return [*_per_row_type(logits, options=options), *early]
+
+
+def _loss(logits: Array, targets: Array, options: _Options) -> list[Array]:
+    value = _formulas.loss(logits, targets, options.axis, options.spec)
+    if not options.likely_upstream:
+        return [value]
+    return [
+        value,
+        *_gradient(logits, targets, jnp.full_like(value, options.likely_upstream), options=options),
+    ]
+
+
+def _gradient(
+    logits: Array, targets: Array, upstream: Array, *_: Array, options: _Options
+) -> list[Array]:
+    return [_formulas.gradient(logits, targets, upstream, options.axis, options.spec)]
+
+
+def _smooth_gradient(
+    logits: Array, targets: Array, upstream: Array, options: _Options
+) -> list[Array]:
+    return [_formulas.smooth_gradient(logits, targets, upstream, options.axis, options.spec)]
+
+
+def _tangent(
+    logits: Array, targets: Array, d_logits: Array, *early: Array, options: _Options
+) -> list[Array]:
+    z = logits.astype(_formulas.loss_type(logits))
+    (grad,) = _gradient_p.bind(
+        z, targets, jnp.ones_like(z.sum(options.axis)), *early, options=options
+    )
+    return [(grad * d_logits.astype(z.dtype)).sum(options.axis)]
+
+
+def _lower_loss(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options) -> Any:
+    axis, spec, likely_upstream = options
+    found = _custom_call.lower(ctx, Step.LOSS, operands, axis, spec, likely_upstream or 1)
+    return found or mlir.lower_fun(_loss)(ctx, *operands, options=options)
+
+
+def _lower_gradient(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options) -> Any:
+    axis, spec, likely_upstream = options
+    step, used = (Step.RESCALE, (3, 2)) if likely_upstream else (Step.GRADIENT, (0, 1, 2))
+    own = ctx.replace(avals_in=[ctx.avals_in[i] for i in used])
+    found = _custom_call.lower(
+        own, step, [operands[i] for i in used], axis, spec, likely_upstream or 1
+    )
+    return found or mlir.lower_fun(_gradient)(ctx, *operands, options=options)
+
+
+def _loss_jvp(primals: Any, tangents: Any, options: _Options) -> tuple[list[Array], list[Any]]:
+    (logits, targets), (d_logits, d_targets), (axis, spec, _) = primals, tangents, options
+    has_tangent, own, rows = (
+        not isinstance(d_logits, ad.Zero),
+        options,
+        logits.size // logits.shape[axis],
+    )
+    if (
+        has_tangent
+        and logits.dtype.itemsize > 2
+        and isinstance(rows, int)
+        and _custom_call.is_likely()
+    ):
+        own = options._replace(likely_upstream=options.likely_upstream or 1 / max(rows, 1))
+    value, *early = _loss_p.bind(*primals, options=own)
+    parts = _tangent_p.bind(*primals, d_logits, *early, options=own) if has_tangent else []
+    if not isinstance(d_targets, ad.Zero) and targets.ndim == logits.ndim:
+        log_p = _formulas.log_softmax(logits, axis)
+        log_p = jnp.where((targets == 0) & jnp.isinf(log_p), 0, log_p)
+        parts = [
+            *parts,
+            (spec.label_smoothing - 1) * (d_targets.astype(value.dtype) * log_p).sum(axis),
+        ]
+    d_value = functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(value)
+    early = early if options.likely_upstream else []
+    return [value, *early], [d_value, *(ad.Zero(jax.typeof(x).to_tangent_aval()) for x in early)]
+
+
+def _jvp_by(formula: Callable[..., list[Array]]) -> Callable[..., Any]:
+    def rule(primals: Any, tangents: Any, options: _Options) -> Any:
+        tangents = tuple(map(ad.instantiate_zeros, tangents[:3]))
+        return jax.jvp(
+            functools.partial(compiled, options=options.late()), tuple(primals[:3]), tangents
+        )
+
+    compiled = _always_compiled(formula)
+    return rule
+
+
+def _tangent_transpose(
+    upstreams: Any, logits: Array, targets: Array, _: Any, *early: Array, options: _Options
+) -> Any:
+    grad = None
+    if not isinstance(upstreams[0], ad.Zero):
+        (grad,) = _gradient_p.bind(logits, targets, upstreams[0], *early, options=options)
+    return None, None, grad, *[None] * len(early)
+
+
+_loss_p = _define("loss", _loss, _loss_types)
+_gradient_p = _define("gradient", _gradient, _gradient_type)
+_tangent_p = _define("tangent", _tangent, _per_row_type)
+mlir.register_lowering(_loss_p, _lower_loss, "cpu")
+mlir.register_lowering(_gradient_p, _lower_gradient, "cpu")
+ad.primitive_jvps[_loss_p] = _loss_jvp
+ad.primitive_jvps[_gradient_p] = _jvp_by(_smooth_gradient)
+ad.primitive_jvps[_tangent_p] = _jvp_by(_tangent)
+ad.primitive_transposes[_tangent_p] = _tangent_transpose

@@ -1,0 +1,56 @@
+"""Run by test_jax_programs.py, because the number of devices is fixed when JAX starts."""
+
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import AxisType, NamedSharding
+
+import fused_xent.jax as ours
+
+jax.config.update("jax_num_cpu_devices", 4)
+LOGITS = np.cos(np.arange(8 * 4 * 256, dtype="float32")).reshape(8, 4, 256)
+TARGETS = {
+    "softmax_cross_entropy": np.exp(-LOGITS) / 300,
+    "softmax_cross_entropy_with_integer_labels": np.arange(32, dtype="int32").reshape(8, 4),
+}
+
+
+def close(got, want):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-6), got, want)
+
+
+def step(function):
+    return jax.value_and_grad(lambda x, y: function(x, y).mean())
+
+
+for (name, targets), kind in itertools.product(TARGETS.items(), [AxisType.Auto, AxisType.Explicit]):
+    mesh, function = jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), getattr(ours, name)
+    want = step(getattr(optax, name))(LOGITS, targets)
+    for spec in ("a", "b", None), (("a", "b"), None, None), ("a", None, "b"):
+        x, y = (
+            jax.device_put(array, NamedSharding(mesh, jax.P(*spec[: array.ndim])))
+            for array in (LOGITS, targets)
+        )
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(step(function)).lower(x, y).compile()
+            for got in compiled(x, y), step(function)(x, y):
+                close(got, want)
+                assert got[1].sharding.is_equivalent_to(x.sharding, 3)
+            if spec[2] is None or kind == AxisType.Explicit:
+                # Only the numbers of whole rows may travel, and those only between a row's shards.
+                gathered = re.findall(r"(\d+)\]\S* all-gather\(", compiled.as_text())
+                assert set(gathered) <= ({"2"} if spec[2] else set()), (name, kind, spec)
+                assert ("fused_xent_1" in compiled.as_text()) == (spec[2] is None)
+            if spec[1] is not None:
+                close(step(jax.vmap(function))(x, y), want)
+                close(
+                    jax.grad(lambda x, y=y, f=function: (step(f)(x, y)[1] ** 2).sum())(x).sum(), 0
+                )
+
+function = ours.softmax_cross_entropy_with_integer_labels
+operands = jnp.asarray(LOGITS[:4]), TARGETS[function.__name__][:4]
+close(jax.pmap(step(function))(*operands), jax.vmap(step(function))(*operands))
