@@ -107,6 +107,7 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
         "kinds": speed_up,
         "copy": {"out= / copy": (["out="], "copy"), "loss alone / copy": (["loss alone"], "copy")},
         "layouts": {"ratio": (["as given"], "row-major")},
+        "corners": {"ratio": (["corner"], "clean")},
         "threads": {"ratio": (["all threads"], "one thread")},
         "torch": {"over torch": (["torch"], OURS), "over torch.compile": (["torch.compile"], OURS)},
         "small": {"out= / plain": (["out="], "plain"), "focal / plain": (["focal_gamma"], "plain")},

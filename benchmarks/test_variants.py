@@ -1,7 +1,11 @@
 """Our own call under other outputs, options, layouts and sizes."""
 
+import functools
+
 import numpy as np
 import pytest
+import scipy.special
+import scipy.stats
 
 import fused_xent
 from contenders import copy_step, ours
@@ -71,6 +75,7 @@ def test_option(measure, name):
         ("images", (8, 21, 256, 256), 1),
         ("x[:, :-1]", (8, 129, 50257), -1),
         ("Fortran order", (1024, 50257), -1),
+        ("classes before a pair", (512, 50257, 2), 1),
     ],
 )
 def test_layout(measure, title, shape, axis, name):
@@ -81,6 +86,48 @@ def test_layout(measure, title, shape, axis, name):
         logits, axis = np.ascontiguousarray(np.moveaxis(logits, axis, -1)), -1
     call, check = ours(logits, labels, axis=axis), checker(logits, labels, axis=axis)
     measure("layouts", f"{title}, {label(shape)}", name, call, check, large=True)
+
+
+@pytest.mark.parametrize("name", ["row-major", "as given"])
+@pytest.mark.parametrize("operand", ["targets", "out"])
+@pytest.mark.parametrize("shape", [(8192, 1000), (1024, 50257)], ids=str)
+def test_one_operand_in_fortran_order(measure, shape, operand, name):
+    logits, targets = workload(shape, soft=operand == "targets")
+    order, check = "C" if name == "row-major" else "F", checker(logits, targets)
+    out = np.empty_like(logits, order=order) if operand == "out" else None
+    call = ours(logits, np.asarray(targets, order=order), out=out)
+    measure("layouts", f"Fortran {operand} alone, {label(shape)}", name, call, check, large=True)
+
+
+@pytest.mark.parametrize("name", ["clean", "corner"])
+@pytest.mark.parametrize("shape", [(1048576, 4), (512, 50257)], ids=str)
+@pytest.mark.parametrize(
+    "case", ["logsumexp with a row of -inf", "entropy beside softmax", "Numba with a softcap"]
+)
+def test_corner(measure, case, shape, name):
+    (logits, labels), is_corner = workload(shape), name == "corner"
+    if case.startswith("Numba"):
+        options = {"softcap": 30.0 if is_corner else None}
+        call, check = (
+            ours(logits, labels, backend="numba", **options),
+            checker(logits, labels, **options),
+        )
+    else:
+        x, function, peer = logits.copy(), fused_xent.softmax, scipy.special.softmax
+        if case.startswith("logsumexp"):
+            x[5], function, peer = (
+                -np.inf if is_corner else 0,
+                fused_xent.logsumexp,
+                scipy.special.logsumexp,
+            )
+        elif is_corner:
+            x, function, peer = function(x), fused_xent.entropy, scipy.stats.entropy
+        call, want = functools.partial(function, x), peer(x[:8].astype(float), axis=1)
+
+        def check(got):
+            np.testing.assert_allclose(got[:8], want, 1e-4)
+
+    measure("corners", f"{case}, {label(shape)}", name, call, check, large=True)
 
 
 @pytest.mark.parametrize("shape", [(1024, 32000), (10240, 32000), (1024, 320000)], ids=str)

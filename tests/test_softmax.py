@@ -3,7 +3,7 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from fused_xent import entropy, log_softmax, logsumexp, softmax
+from fused_xent import _backends, entropy, log_softmax, logsumexp, softmax
 from support import FLOAT_TYPES, WIDTHS, assert_rows_close, assert_values_close, batch, bounds
 
 
@@ -53,6 +53,32 @@ def test_entropy_in_nats_and_bits():
         entropy(p, axis=1), scipy.stats.entropy(p.astype(float), axis=1), rtol=1e-6
     )
     assert np.isnan(entropy([np.nan, 1]))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_entropy_on_each_backend(backend, monkeypatch, width, dtype):
+    monkeypatch.setitem(_backends._loaded, None, _backends.get_backend(backend))
+    p = softmax(batch(40, width, "float64")[0] * np.arange(40)[:, None] / 8).astype(dtype)
+    p[1, 1:], p[2, :2], p[3], p[4, 1], p[5, 0] = 0, 7, 0, np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        ordered = np.sort(p.astype(np.longdouble))
+        ratios = ordered[:, :-1] / ordered[:, -1:]
+        rest, terms = ratios.sum(1), (ratios * np.log(ratios + (ratios == 0))).sum(1)
+        want = np.log1p(rest) - terms / (1 + rest)
+    want[5] = np.nan
+    for given, axis in (p, 1), (p.T.copy(), 0):
+        assert_values_close(entropy(given, axis), want, bounds(dtype)[0], 1e-33)
+    p[-1, -1] = -1
+    with pytest.raises(ValueError, match=r"p must.*-1"):
+        entropy(p)
+
+
+def test_logsumexp_of_a_few_rows_without_a_softmax(backend):
+    x = np.zeros((20, 5, 4), "float32")
+    x[3, 1], x[7, 2, 0], x[8, 0, 1] = -np.inf, np.inf, np.nan
+    for given in x, np.asfortranarray(x):
+        assert_values_close(logsumexp(given, backend=backend), scipy.special.logsumexp(x, -1), 1e-6)
 
 
 def test_entropy_refuses_what_is_no_probability_or_base():

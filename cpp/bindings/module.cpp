@@ -31,6 +31,14 @@ double diverge(py::handle given) {
   return value;
 }
 
+void entropy(py::handle weights, py::handle entropies, int threads) {
+  StagedProblem problem;
+  read_logits(as_array(weights), problem);
+  problem.is_entropy = true, problem.output = Output::softmax, problem.reduction = Reduction::none;
+  problem.row_loss = data_of(entropies), problem.threads = threads;
+  without_gil([&] { evaluate_stages(problem); });
+}
+
 double scan_problem(py::handle given, py::handle row_weights) {
   const StagedProblem problem = read_problem(given);
   double *const weights = static_cast<double*>(data_of(row_weights)), denominator = 0;
@@ -65,6 +73,7 @@ PYBIND11_MODULE(_xent_core, module, py::mod_gil_not_used()) {
   module.def("evaluate", evaluate_problem);
   module.def("evaluate_dense", evaluate_dense);
   module.def("diverge", diverge);
+  module.def("entropy", entropy);
   module.def("scan", scan_problem);
   module.def("measure", measure_problem);
   module.def("xla_handler", xla_handler);

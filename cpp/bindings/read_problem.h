@@ -98,13 +98,16 @@ void without_gil(Work work) {
   if (failure) std::rethrow_exception(failure);
 }
 
-// The fields that every kind of problem has. `given` keeps the arrays alive.
-inline StagedProblem read_rows(py::handle given) {
-  StagedProblem problem;
-  const py::array logits = as_array(FX_FIELD(given, logits));
+inline void read_logits(const py::array& logits, Problem& problem) {
   problem.classes = logits.shape(logits.ndim() - 1);
   problem.rows = logits.size() / problem.classes;
   read_matrix(logits, problem.logits);
+}
+
+// The fields that every kind of problem has. `given` keeps the arrays alive.
+inline StagedProblem read_rows(py::handle given) {
+  StagedProblem problem;
+  read_logits(as_array(FX_FIELD(given, logits)), problem);
   problem.row_weight = column_of(FX_FIELD(given, sample_weight));
   read_number(FX_FIELD(given, divisor), problem.normalizer);
   read_number(FX_FIELD(given, grad_scale), problem.grad_scale);

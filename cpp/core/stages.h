@@ -27,6 +27,8 @@ struct StagedProblem : Problem {
 
   // If given, the loss is this divergence, and `probabilities` holds the teacher's logits.
   const Divergence* divergence = nullptr;
+  // If set, `logits` holds weights, and a row's loss is their entropy.
+  bool is_entropy = false;
 };
 
 double evaluate_stages(const StagedProblem& problem);

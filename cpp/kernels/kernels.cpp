@@ -2,6 +2,7 @@
 #include "core/kernels.h"
 
 #include "kernels/divergence_kernel.h"
+#include "kernels/entropy_kernel.h"
 #include "kernels/lane_mover.h"
 #include "kernels/long_row_kernel.h"
 #include "kernels/tile_kernel.h"
@@ -46,8 +47,18 @@ bool suits_lanes(const Problem& problem) {
   if (problem.classes <= kMostLaneClasses) return true;
   // A tile of wide rows must be a small part of the logits.
   const Index least_rows = (problem.classes > 4096 ? 8 : 1) * LaneSpan<T>::kRows;
-  return is_class_major(problem.logits) && problem.rows >= least_rows &&
-         run_length(problem.logits, 0, problem.rows) >= 4;
+  // Rows are cheap to transpose into lanes, but classes far apart are slow to gather into a row.
+  const auto has_lanes = [&](const auto& matrix) {
+    return matrix.data && is_class_major(matrix) && run_length(matrix, 0, problem.rows) >= 4;
+  };
+  return problem.rows >= least_rows &&
+         (has_lanes(problem.logits) || has_lanes(problem.probabilities) || has_lanes(problem.out));
+}
+
+template <template <class, class> class Kernel, class T>
+double run_whole_rows(const Plan<T>& plan, int threads) {
+  return suits_lanes<T>(plan.problem) ? run_groups<Kernel<T, LaneMover<T>>>(plan, threads, 1)
+                                      : run_groups<Kernel<T, RowMover<T>>>(plan, threads, 1);
 }
 
 template <class T>
@@ -55,10 +66,8 @@ double run_in(const StagedProblem& problem, double divisor) {
   const Plan<T> plan(problem, divisor);
   const Index worthwhile = problem.rows * (problem.classes + kRowCost) / kElementsPerThread;
   const int threads = static_cast<int>(greater(1, lesser(problem.threads, worthwhile)));
-  if (problem.divergence) {
-    return suits_lanes<T>(problem) ? run_groups<DivergenceKernel<T, LaneMover<T>>>(plan, threads, 1)
-                                   : run_groups<DivergenceKernel<T, RowMover<T>>>(plan, threads, 1);
-  }
+  if (problem.divergence) return run_whole_rows<DivergenceKernel>(plan, threads);
+  if (problem.is_entropy) return run_whole_rows<EntropyKernel>(plan, threads);
   if (suits_lanes<T>(problem)) return run_groups<TileKernel<T, LaneMover<T>>>(plan, threads, 1);
   if (problem.classes <= LongRowKernel<T>::kLongestBlock) {
     return run_groups<TileKernel<T, RowMover<T>>>(plan, threads, 1);

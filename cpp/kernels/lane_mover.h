@@ -33,6 +33,7 @@ class LaneMover {
     if (is_class_major(matrix)) {
       for_runs(matrix, [&](const void* start, Index r, Index length) {
         for (Index c = 0; c < classes; ++c) {
+          prefetch_run(matrix, start, c, length);
           load(matrix.type, advance(start, matrix.type, c * matrix.class_stride),
                row_stride(matrix), length, tile + c * span.stride + r);
         }
@@ -64,6 +65,7 @@ class LaneMover {
     if (is_class_major(matrix)) {
       for_runs(matrix, [&](void* start, Index r, Index length) {
         for (Index c = 0; c < span.classes; ++c) {
+          prefetch_run(matrix, start, c, length);
           store(from.data + c * span.stride + r, length, matrix.type,
                 advance(start, matrix.type, c * matrix.class_stride), row_stride(matrix));
         }
@@ -81,7 +83,9 @@ class LaneMover {
   // The next group's memory.
   template <class Void>
   Stream look_ahead(const BasicMatrix<Void>& matrix) const {
-    if (!matrix.data) return {reinterpret_cast<std::uintptr_t>(&group_)};
+    // A wide tile would push what is fetched now out of the cache again.
+    if (!matrix.data || (is_class_major(matrix) && span.classes > 512))
+      return {reinterpret_cast<std::uintptr_t>(&group_)};
     const Index size = size_of(matrix.type), row_bytes = row_stride(matrix) * size;
     const auto start = reinterpret_cast<std::uintptr_t>(row_start(matrix, group_.first));
     return {start + group_.rows * row_bytes, row_bytes,
@@ -90,6 +94,19 @@ class LaneMover {
 
  private:
   static void zero(T* values, Index n) { __builtin_memset(values, 0, n * sizeof(T)); }
+
+  // With many classes, each has a short run on a page of its own, which no hardware foresees.
+  template <class Void>
+  FX_INLINE void prefetch_run(const BasicMatrix<Void>& matrix, const void* start, Index c,
+                              Index length) const {
+    constexpr Index kAhead = 12;
+    if (c + kAhead >= span.classes) return;
+    const auto* const first =
+        static_cast<const char*>(advance(start, matrix.type, (c + kAhead) * matrix.class_stride));
+    const Index bytes = length * size_of(matrix.type);
+    for (Index offset = 0; offset < bytes + 63; offset += 64)
+      __builtin_prefetch(first + lesser(offset, bytes - 1), 0, 2);
+  }
 
   void clear_uncounted(T* tile) const {
     const Span lanes = span;

@@ -113,24 +113,38 @@ class Exp {
   T rate_, floor_, low_, high_ = 0;
 };
 
+// A positive normal x as 2^exponent (1 + f), with 1 + f between the square roots of 1/2 and 2.
+template <class T, int N>
+struct Logarithm {
+  using V = Vec<T, N>;
+  V f, exponent;
+
+  FX_INLINE explicit Logarithm(V x) {
+    using Bits = typename Format<T>::Bits;
+    constexpr int kMantissa = Format<T>::kMantissa;
+    constexpr T kInteger = T(Bits{1} << kMantissa);
+    const auto least = V(T(0.7071067811865476)).template as<Bits>();
+    const auto bits = x.template as<Bits>() + (V(1).template as<Bits>() - least);
+    f = ((bits & ((Bits{1} << kMantissa) - 1)) + least).template as<T>() - 1;
+    exponent = ((bits >> kMantissa) | V(kInteger).template as<Bits>()).template as<T>() -
+               (kInteger + Format<T>::kBias);
+  }
+
+  // log(x) within 4 ulp. It is finite for any x, even 0 or NaN.
+  FX_INLINE V value() const {
+    const V twice_s = f / fma(f, T(0.5), 1);
+    const V series = polynomial(twice_s * twice_s * T(0.25), Format<T>::kAtanh);
+    return fma(twice_s, series, exponent * T(kLn2));
+  }
+};
+
 // log(1 + x) for finite x > -1, within 4 ulp however small x is. NaN for NaN.
 template <class T, int N>
 FX_INLINE Vec<T, N> log1p(Vec<T, N> x) {
-  using V = Vec<T, N>;
-  using Bits = typename Format<T>::Bits;
-  constexpr int kMantissa = Format<T>::kMantissa;
-  constexpr T kInteger = T(Bits{1} << kMantissa);
-  // 1 + x = 2^k (1 + f), with 1 + f between the square roots of 1/2 and 2.
-  const auto least = V(T(0.7071067811865476)).template as<Bits>();
-  const auto bits = (x + 1).template as<Bits>() + (V(1).template as<Bits>() - least);
-  const auto reduced = (x >= T(0.4143)) | (x < T(-0.293));
-  const V f =
-      select(reduced, ((bits & ((Bits{1} << kMantissa) - 1)) + least).template as<T>() - 1, x);
-  const V exponent = ((bits >> kMantissa) | V(kInteger).template as<Bits>()).template as<T>() -
-                     (kInteger + Format<T>::kBias);
-  const V twice_s = f / fma(f, T(0.5), 1);
-  const V series = polynomial(twice_s * twice_s * T(0.25), Format<T>::kAtanh);
-  return fma(twice_s, series, select(reduced, exponent * T(kLn2), 0));
+  Logarithm<T, N> log(x + 1);
+  const auto is_reduced = (x >= T(0.4143)) | (x < T(-0.293));
+  log.f = select(is_reduced, log.f, x), log.exponent = select(is_reduced, log.exponent, 0);
+  return log.value();
 }
 
 // cap * tanh(x / cap) within 4 ulp, and its slope, which keeps its relative accuracy in the tails.

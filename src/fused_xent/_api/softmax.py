@@ -7,7 +7,7 @@ import numpy as np
 
 from fused_xent._api import gpu
 from fused_xent._backends import get_backend
-from fused_xent._backends.protocol import FLOAT64, LOSS_TYPES, Array, Problem, SoftmaxForm
+from fused_xent._backends.protocol import LOSS_TYPES, Array, Problem, SoftmaxForm
 from fused_xent._inputs.arrays import as_logits
 from fused_xent._inputs.axes import Axis, class_axes, layout_of
 from fused_xent._inputs.outputs import empty_like
@@ -43,6 +43,11 @@ class _Rows:
             return array
         ordered = array.reshape([self._shape[i] for i in self._order])
         return ordered.transpose(np.argsort(self._order))
+
+    def select(self, is_wanted: Array) -> Array:
+        """A copy of the rows that a column of booleans names."""
+        matrix = np.atleast_2d(self.matrix)
+        return matrix[np.unravel_index(np.flatnonzero(is_wanted), matrix.shape[:-1])]
 
     def keep_axes(self, per_row: Array) -> Array:
         return np.expand_dims(per_row, self.layout.axis if self._order is None else self._axes)
@@ -81,9 +86,12 @@ def logsumexp(
     get_backend(backend).evaluate(problem)
     # Where the softmax is undefined, this still has a limit: the maximum, be it +inf, -inf or NaN.
     undefined = np.isnan(column)
-    if undefined.any():
+    if count := np.count_nonzero(undefined):
         with np.errstate(invalid="ignore"):
-            np.copyto(column, np.ravel(rows.matrix.max(axis=-1)), where=undefined)
+            if count < len(column) // 16:  # Selecting the rows copies them.
+                column[undefined] = rows.select(undefined).max(axis=-1)
+            else:
+                np.copyto(column, np.ravel(rows.matrix.max(axis=-1)), where=undefined)
     result = rows.layout.per_row(column)
     return to_library_of(x, rows.keep_axes(result) if keepdims else result[()])
 
@@ -100,17 +108,11 @@ def entropy(p: Data, axis: Axis = -1, base: float | None = None) -> Data:
     if on_gpu(p):
         return gpu.calls(None).entropy(p, axis, unit)
     rows = _Rows("p", p, axis)
-    ratios = np.array(rows.matrix, FLOAT64, order="C").reshape(-1, rows.layout.classes)
-    negative = ratios < 0
-    if negative.any():
-        raise ValueError(f"p must hold probabilities >= 0, got {ratios[negative][0]}")
-    # Relative to the largest value no sum overflows, and without that value none loses the rest.
-    top = np.arange(len(ratios)), ratios.argmax(axis=1)
-    ratios /= ratios[top][:, None]
-    ratios[top] -= 1
-    terms = np.log(ratios, out=np.zeros_like(ratios), where=ratios > 0)
-    terms *= ratios
-    rest = ratios.sum(axis=1)
-    nats = np.log1p(rest) - terms.sum(axis=1) / (1 + rest)
-    result = (nats / unit).astype(LOSS_TYPES[rows.values.dtype])
-    return to_library_of(p, rows.layout.per_row(result)[()])
+    column = np.empty(rows.layout.rows, LOSS_TYPES[rows.values.dtype])
+    get_backend(None).entropy(rows.matrix, column, threads.count)
+    undefined = rows.select(np.isnan(column))
+    if (negative := undefined[undefined < 0]).size:
+        raise ValueError(f"p must hold probabilities >= 0, got {negative[0]}")
+    if base is not None:
+        column /= unit
+    return to_library_of(p, rows.layout.per_row(column)[()])

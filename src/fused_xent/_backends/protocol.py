@@ -119,3 +119,6 @@ class Backend(Protocol):
 
     def diverge(self, problem: DivergenceProblem, /) -> float:
         """As `evaluate`, for a divergence."""
+
+    def entropy(self, weights: Array, entropies: Array, threads: int, /) -> None:
+        """Fill a column with the entropy of each row of a matrix, or NaN if it has none."""

@@ -186,3 +186,14 @@ def diverge(problem: DivergenceProblem, /) -> float:
     return float(
         LOSS_TYPES[problem.logits.dtype].type(losses.sum() / divisor if divisor else math.nan)
     )
+
+
+@default_float_mode
+def entropy(weights: Array, entropies: Array, threads: int, /) -> None:
+    # Relative to the largest value no sum overflows, and without that value none loses the rest.
+    p = _as_rows(weights)
+    top = np.arange(len(p)), p.argmax(axis=1)
+    ratios = np.where(p < 0, np.nan, p) / p[top][:, None]
+    ratios[top] -= 1
+    rest = _sum(ratios)
+    entropies[:] = (np.log1p(rest) - _sum(_product(ratios, np.log(ratios))) / (1 + rest))[:, 0]

@@ -10,18 +10,22 @@ from typing import Final
 import numpy as np
 
 from fused_xent._backends import protocol
-from fused_xent._backends.numba import divergence, primitives
+from fused_xent._backends.numba import divergence, labelled, primitives, weight_entropy
 from fused_xent._backends.numba.kernel import TASK, decode_labels, run_rows, scratch_size
 from fused_xent._backends.protocol import (
+    FLOAT32,
+    FLOAT64,
     INT64,
     Array,
     BadRowError,
     DivergenceProblem,
+    DType,
     Problem,
     Shard,
 )
 from fused_xent._backends.range_reduction import split_period
 from fused_xent._runtime.float_mode import default_float_mode
+from fused_xent._spec.cross_entropy import CrossEntropy
 
 _CODES: Final = {
     protocol.FLOAT16: primitives.F16,
@@ -52,7 +56,12 @@ def _describe(task: np.void, problem: Problem | DivergenceProblem, *names: str) 
         if matrix is not None:
             step = matrix.strides[-1] // matrix.itemsize
             task[name] = _address(matrix), _CODES[matrix.dtype], step
-    return np.array(geometry, INT64)
+    table = np.array(geometry, INT64)
+    # Batch axes that follow each other in memory become one, which makes longer runs of rows.
+    if table.shape[1] > 1 and (table[1:, :-1] == table[1:, 1:] * table[0, 1:]).all():
+        table[0, -1] = table[0].prod()
+        return table[:, -1:].copy()
+    return table
 
 
 def _run_on_threads(
@@ -60,14 +69,16 @@ def _run_on_threads(
     rows: int,
     problem: Problem | DivergenceProblem,
     room: int,
+    dtype: DType = FLOAT64,
 ) -> None:
     """Threads of the call's own keep it safe under fork, and they inherit its float mode."""
     work = problem.logits.size + 16 * rows
     threads = max(1, min(problem.threads, rows, work // _ELEMENTS_PER_THREAD))
-    scratch = np.empty((threads, room))
+    scratch = np.empty((threads, room), dtype)
     bounds = [rows * part // threads for part in range(threads + 1)]
     shares = list(zip(scratch, bounds, bounds[1:], strict=False))
-    run(scratch[0], 0, 0)  # This compiles, so that an error is raised here and not in a worker.
+    if threads > 1:  # This compiles, so that an error is raised here and not in a worker.
+        run(scratch[0], 0, 0)
     workers = []
     with contextlib.suppress(RuntimeError):  # If no thread can be had, the caller does the rest.
         while len(shares) > 1:
@@ -101,7 +112,7 @@ class _Call:
                 raise BadRowError(bad)
             if problem.weight is not None:
                 shares = np.where(shares == 0, 0, shares * problem.weight[self.labels])
-        self.denominator = float(shares.sum())
+        self.shares, self.denominator = shares, float(shares.sum())
         self.divisor = self.denominator if problem.divisor is None else problem.divisor
 
     def run(self, measured: Array | None = None) -> Array:
@@ -156,8 +167,76 @@ def measure(problem: Problem, statistics: Array, /) -> None:
 
 @default_float_mode
 def evaluate(problem: Problem, /) -> float:
+    if _is_common(problem) and (value := _evaluate_common(problem)) is not None:
+        return value
     call = _Call(problem)
     return _reduce(problem, call.run(), call.divisor)
+
+
+def _is_common(problem: Problem) -> bool:
+    """Whether labelled.py can take it."""
+    loss = problem.loss
+    others = problem.hessian, problem.logsumexp, problem.entropy, problem.prediction, problem.shard
+    return (
+        problem.labels is not None
+        and problem.logits.dtype in (FLOAT32, FLOAT64)
+        and all(other is None for other in others)
+        and not (loss.label_smoothing or loss.z_loss or loss.focal_gamma)
+        and loss.suits_float32()
+    )
+
+
+def _evaluate_common(problem: Problem) -> float | None:
+    """None, with nothing written, if the denominator or a label's class weight is 0."""
+    assert problem.labels is not None
+    labels, weights, rows, classes = (
+        problem.labels,
+        None,
+        len(problem.labels),
+        problem.logits.shape[-1],
+    )
+    ignored = -1 if problem.ignore_index is None else problem.ignore_index
+    denominator: float = 0
+    skipped = 0
+    # Without weights, a count of the labels takes the place of the scan and its columns.
+    if labels.dtype.kind == "i" and problem.weight is None and problem.sample_weight is None:
+        labels = labels.astype(INT64, copy=False)
+        denominator, skipped = labelled.count_labels(_address(labels), rows, classes, ignored)
+    if denominator + (0 if problem.ignore_index is None else skipped) < rows:
+        call = _Call(problem)
+        labels, weights, denominator, ignored = call.labels, call.shares, call.denominator, -1
+        if (weights == 0).sum() != (call.weights == 0).sum():
+            return None
+    divisor = denominator if problem.divisor is None else problem.divisor
+    if divisor == 0:
+        return None
+    loss, losses = problem.loss, np.empty(rows)
+    tasks = np.zeros(1, labelled.TASK)
+    task = tasks[0]
+    task["temperature"], task["scale"] = (
+        _unit(loss.temperature),
+        problem.grad_scale / divisor / loss.temperature,
+    )
+    if loss.softcap is not None:
+        task["softcap"], task["half_softcap"] = loss.softcap, _unit(loss.softcap / 2)
+    task["classes"], task["labels"], task["ignored"] = classes, _address(labels), ignored
+    task["weights"], task["losses"] = _address(weights), _address(losses)
+    run = functools.partial(labelled.run_rows, tasks, _describe(task, problem, "logits", "out"))
+    _run_on_threads(run, rows, problem, labelled.scratch_size(classes), problem.logits.dtype)
+    return _reduce(problem, losses, divisor)
+
+
+@default_float_mode
+def entropy(weights: Array, entropies: Array, threads: int, /) -> None:
+    problem, tasks, found = (
+        Problem(weights, CrossEntropy(), threads),
+        np.zeros(1, TASK),
+        np.empty(len(entropies)),
+    )
+    geometry, tasks["classes"] = _describe(tasks[0], problem, "logits"), weights.shape[-1]
+    run = functools.partial(weight_entropy.run_rows, tasks, geometry, found)
+    _run_on_threads(run, len(found), problem, 2 * weights.shape[-1] + 16)
+    entropies[:] = found
 
 
 @default_float_mode

@@ -6,23 +6,20 @@ from typing import Final
 import numpy as np
 
 from fused_xent._backends.divergence_formulas import NEAR
+from fused_xent._backends.numba.arithmetic import apply_softcap, exponentiate, largest, total
 from fused_xent._backends.numba.primitives import (
     F64,
     MATRIX,
     UNIT,
     Pointer,
     Record,
-    apply_softcap,
     compiled,
     doubles,
     entry_point,
-    exponentiate,
     int64s,
-    largest,
     load,
     row_address,
     store,
-    total,
 )
 from fused_xent._backends.protocol import LONE_TOP_REST, Array
 

@@ -5,6 +5,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from fused_xent._backends.numba.arithmetic import apply_softcap, exponentiate, largest, total
 from fused_xent._backends.numba.primitives import (
     F32,
     I32,
@@ -13,20 +14,16 @@ from fused_xent._backends.numba.primitives import (
     UNIT,
     Pointer,
     Record,
-    apply_softcap,
     compiled,
     doubles,
     entry_point,
-    exponentiate,
     floats,
     int32s,
     int64s,
-    largest,
     load,
     row_address,
     statistics_at,
     store,
-    total,
 )
 from fused_xent._backends.protocol import LONE_TOP_REST, STATISTICS, Array
 
