@@ -170,3 +170,9 @@ def test_prediction_tells_apart_logits_that_the_softcap_merges(xent, width):
     logits = np.full((1, width), 500, np.float32)
     logits[0, -2] = 501
     assert xent(logits, [0], softcap=2.0, extras=["prediction"]).prediction[0] == width - 2
+
+
+def test_a_finite_gradient_stays_finite_under_a_huge_scale(xent, width):
+    logits = np.r_[30, np.zeros(width - 1)].astype("float32")
+    grad = xent(logits, 0, grad_scale=1e39).grad
+    assert grad[1] == pytest.approx(1e39 * np.exp(-30), rel=1e-5)

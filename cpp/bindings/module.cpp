@@ -52,7 +52,8 @@ void measure_problem(py::handle given, py::handle statistics) {
   without_gil([&] { evaluate_stages(problem); });
 }
 
-py::capsule xla_handler(std::uintptr_t thread_count) {
+py::capsule xla_handler(std::uintptr_t thread_count, int minor_version) {
+  xla::minor_version = minor_version;
   xla::thread_count = reinterpret_cast<const int*>(thread_count);
   return py::capsule(reinterpret_cast<void*>(&xla::handle));
 }

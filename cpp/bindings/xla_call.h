@@ -30,6 +30,7 @@ struct Options {
 
 // The cell that `set_num_threads` writes.
 inline const volatile int* thread_count = nullptr;
+inline int minor_version = 0;
 
 inline Type core_type(const Buffer& buffer) {
   switch (buffer.type) {
@@ -88,14 +89,14 @@ template <class T>
 void rescale(const Problem& problem, std::int64_t inner, T* grad, const T* upstream, T applied) {
   const std::int64_t classes = problem.classes, least = 1 + (1 << 15) / classes;
   if (std::all_of(upstream, upstream + problem.rows, [=](T u) { return u == applied; })) return;
-  const auto scaled = [](T x, T factor) {
-    return ((x != 0) & (factor != 0) ? x : 0) * (x != 0 ? factor : 0);
+  const auto scaled = [inverse = 1 / applied](T x, T factor) {
+    return (factor != 0 ? x * inverse : 0) * (x != 0 ? factor : 0);
   };
   parallel_for(problem.rows, least, 64 * least, problem.threads,
                [=](std::int64_t begin, std::int64_t end, int) {
                  for (std::int64_t r = begin, run = 1; r < end; r += run) {
                    if (inner == 1) {
-                     const T factor = upstream[r] / applied;
+                     const T factor = upstream[r];
                      for (T* x = grad + r * classes; x < grad + (r + 1) * classes; ++x)
                        *x = scaled(*x, factor);
                      continue;
@@ -103,8 +104,7 @@ void rescale(const Problem& problem, std::int64_t inner, T* grad, const T* upstr
                    run = std::min(end - r, inner - r % inner);
                    T* x = grad + r / inner * inner * classes + r % inner;
                    for (std::int64_t c = 0; c < classes; ++c, x += inner) {
-                     for (std::int64_t i = 0; i < run; ++i)
-                       x[i] = scaled(x[i], upstream[r + i] / applied);
+                     for (std::int64_t i = 0; i < run; ++i) x[i] = scaled(x[i], upstream[r + i]);
                    }
                  }
                });
@@ -169,7 +169,7 @@ inline Error* handle(Call* call) {
   if (Extension* const asked = call->prefix.extensions; asked && asked->kind == kMetadataQuery) {
     // Python registers the call only with versions that have these structs.
     Metadata& answer = *reinterpret_cast<MetadataQuery*>(asked)->answer;
-    answer.version = call->runtime->version, answer.traits = 0;
+    answer.version = {{sizeof(Version), nullptr}, 0, minor_version}, answer.traits = 0;
     return nullptr;
   }
   try {

@@ -1,5 +1,6 @@
 """Run by test_jax_programs.py, because the number of devices is fixed when JAX starts."""
 
+import functools
 import itertools
 import re
 
@@ -50,6 +51,19 @@ for (name, targets), kind in itertools.product(TARGETS.items(), [AxisType.Auto, 
                 close(
                     jax.grad(lambda x, y=y, f=function: (step(f)(x, y)[1] ** 2).sum())(x).sum(), 0
                 )
+
+with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)):
+    q = TARGETS["softmax_cross_entropy"]
+    for specs, axis in [
+        (((), ("a",)), -1),
+        (((None, None, "b"),) * 2, (1, 2)),
+        ((("a", "b"), ("a",)), None),
+    ]:
+        x, y = (jax.device_put(a, jax.P(*spec)) for a, spec in zip((LOGITS, q), specs, strict=True))
+        got, want = (functools.partial(m.softmax_cross_entropy, axis=axis) for m in (ours, optax))
+        assert jax.typeof(got(x, y)) == jax.typeof(want(x, y))
+        close(jax.jit(step(got))(x, y)[0], want(x, y).mean())
+        jax.jit(lambda x, y, f=got: jax.jvp(lambda x: step(f)(x, y), [x], [x]))(x, y)
 
 function = ours.softmax_cross_entropy_with_integer_labels
 operands = jnp.asarray(LOGITS[:4]), TARGETS[function.__name__][:4]

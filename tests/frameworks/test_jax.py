@@ -60,6 +60,10 @@ TRANSFORMS = {
     "hessian": lambda f: jax.hessian(lambda x, y: (f(x, y) ** 2).sum()),
     "reverse twice": lambda f: jax.jacrev(jax.grad(lambda x, y: (f(x, y) ** 2).sum())),
     "reverse over forward": lambda f: jax.jacrev(jax.jacfwd(lambda x, y: f(x, y).sum())),
+    "transposed pull-back": lambda f: (
+        lambda x, y: jax.linear_transpose(jax.vjp(lambda x: f(x, y), x)[1], f(x, y))((jnp.cos(x),))
+    ),
+    "one row for all targets": lambda f: jax.grad(lambda x, y: f(x[:1], y).sum()),
     "remat": lambda f: jax.grad(jax.checkpoint(lambda x, y: f(x, y).sum())),
     "scan": lambda f: jax.grad(
         lambda x, y: jax.lax.scan(lambda s, row: (s + f(*row).sum(), None), 0.0, (x, y))[0]
@@ -190,6 +194,30 @@ def test_under_the_debugging_modes(name, dtype):
         got = step(x)
     close(got[0], step(x)[0])
     assert_same_bits(got[1], step(x)[1])
+
+
+def test_a_bad_label_under_a_mask_and_smoothing():
+    x, y, where = jnp.zeros((2, 3)), jnp.array([7, 7]), np.array([[False, True, True]])
+    grad = jax.grad(lambda x: with_labels(x, y, where=where, label_smoothing=0.1)[0])(x)
+    assert np.isnan(grad[0, 1:]).all()
+    assert not grad[1].any()
+
+
+def test_a_huge_upstream_gradient():
+    grad = jax.grad(lambda x: 2.0**125 * with_labels(x, jnp.zeros(64, int)).sum())(
+        jnp.zeros((64, 4))
+    )
+    assert grad[0, 1] == 2.0**123
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_formulas_promote_no_ranks(name):
+    x, y = problem(name, axis=1)
+    with jax.numpy_rank_promotion("raise"):
+        got, want = (
+            jax.hessian(lambda x, m=m: getattr(m, name)(x, y, 1).sum())(x) for m in (ours, optax)
+        )
+    close(got, want)
 
 
 def test_a_bad_label_is_nan_at_second_order_and_never_wraps():

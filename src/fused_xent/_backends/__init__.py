@@ -27,8 +27,8 @@ try:
     _core = importlib.import_module(_MODULES["cpp"])
 except ModuleNotFoundError:
     _why_no_cpp = (
-        "the C++ extension could not be built during the install; "
-        "reinstall with GCC or Clang at hand, and `pip install -v` shows the build's errors"
+        "the C++ extension was not built; reinstall with Python's headers and "
+        f"{'clang++' if os.name == 'nt' else 'GCC or Clang'} 11 or later at hand"
     )
 except ImportError as error:
     _why_no_cpp = f"the C++ extension does not load: {error}"
@@ -52,9 +52,13 @@ evaluate_dense: Final[Callable[..., Array | None]] = (
 )
 
 
-def xla_handler() -> object | None:
+def xla_handler(minor_version: int) -> object | None:
     """The capsule of xla_call.h, if there is a core."""
-    return None if _why_no_cpp else _core.xla_handler(ctypes.addressof(threads.native_count))
+    return (
+        None
+        if _why_no_cpp
+        else _core.xla_handler(ctypes.addressof(threads.native_count), minor_version)
+    )
 
 
 def present() -> list[str]:

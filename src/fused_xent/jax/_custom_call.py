@@ -38,7 +38,8 @@ def _ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
 
 
-_handler = _backends.xla_handler() if _ffi_version() in _SERVED_VERSIONS else None
+_version = _ffi_version()
+_handler = _backends.xla_handler(_version[1]) if _version in _SERVED_VERSIONS else None
 if _handler is not None:
     jax.ffi.register_ffi_target(_TARGET, _handler)
     jax.ffi.register_ffi_target_as_batch_partitionable(_TARGET)

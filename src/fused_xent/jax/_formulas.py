@@ -46,7 +46,9 @@ def _measure(logits: Array, targets: Array, axis: int, smoothing: float) -> _Row
     z = logits.astype(loss_type(logits))
     has_labels, classes = targets.ndim < z.ndim, z.shape[axis]
     pivot = jnp.expand_dims(targets if has_labels else z.argmax(axis), axis)
-    is_pivot = pivot == jnp.arange(classes, dtype=pivot.dtype).reshape(-1, *[1] * (-1 - axis))
+    is_pivot = pivot == jnp.expand_dims(
+        jnp.arange(classes, dtype=pivot.dtype), [i for i in range(-z.ndim, 0) if i != axis]
+    )
 
     def at_pivot(x: Array) -> Array:
         if is_sharded(jax.typeof(x), axis):

@@ -16,7 +16,7 @@ from fused_xent._backends.protocol import LOSS_TYPES
 from fused_xent._inputs.axes import Axes
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.jax import _primitives
-from fused_xent.jax._formulas import IGNORED, loss_type
+from fused_xent.jax._formulas import IGNORED, is_sharded, loss_type
 
 Axis = int | tuple[int, ...] | None
 
@@ -124,13 +124,20 @@ def _merge_axes(x: Array, axes: tuple[int, ...]) -> tuple[Array, int]:
     """`x` with a single class axis, and that axis as a negative number."""
     if len(axes) == 1:
         return x, axes[0] - x.ndim
-    batch = [i for i in range(x.ndim) if i not in axes]
+    batch, sharding = [i for i in range(x.ndim) if i not in axes], jax.typeof(x).sharding
+    if any(is_sharded(jax.typeof(x), i - x.ndim) for i in axes):  # JAX cannot merge such axes.
+        spec = jax.P(*(sharding.spec[i] if i in batch else None for i in range(x.ndim)))
+        x = jax.sharding.reshard(x, sharding.update(spec=spec))
     shape = *(x.shape[i] for i in batch), math.prod(x.shape[i] for i in axes)
     return x.transpose([*batch, *axes]).reshape(shape), -1
 
 
 def _apply_mask(logits: Array, where: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     """The masked logits, the mask in their shape, and the rows that keep any class."""
+    if where.ndim not in (logits.ndim, logits.ndim - len(axes)):
+        raise ValueError(
+            f"where must have the axes of the logits or of their rows, got shape {where.shape}"
+        )
     if where.ndim != logits.ndim:
         where = jnp.expand_dims(where, axes)
     where = jnp.broadcast_to(where, logits.shape)
@@ -199,11 +206,15 @@ def _with_labels(
     if labels.ndim != len(axes.batch_shape) and not axes.is_per_row(labels.shape):
         raise ValueError(f"labels must have shape {axes.batch_shape}, got {labels.shape}")
     labels = labels.squeeze(merged) if labels.ndim == logits.ndim else labels
-    labels = jnp.broadcast_to(labels, axes.batch_shape)
+    shape = jnp.broadcast_shapes(logits.shape, jnp.expand_dims(labels, merged).shape)
+    logits = jnp.broadcast_to(logits, shape)
+    labels = jnp.broadcast_to(labels, Axes("logits", shape, merged).batch_shape)
     if where is None:
         return _loss(logits, labels, merged, spec, traced)
     if not (spec.label_smoothing or "label_smoothing" in traced):
         return _loss(logits, jnp.where(kept, labels, IGNORED), merged, spec, traced)
     q = jax.nn.one_hot(labels, axes.classes, dtype=loss_type(logits), axis=merged)
+    counts = kept & (labels != IGNORED)
+    q = jnp.where(q.any(merged, keepdims=True) | ~jnp.expand_dims(counts, merged), q, jnp.nan)
     losses = _masked_loss(logits, q, _merge_axes(where, class_axes)[0], merged, spec, traced)
-    return jnp.where(kept & (labels != IGNORED), jnp.where(q.any(merged), losses, jnp.nan), 0)
+    return jnp.where(counts, losses, 0)

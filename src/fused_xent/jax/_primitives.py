@@ -32,17 +32,40 @@ class _Options(NamedTuple):
 
 
 def loss(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
+    logits = _shard_like_both(logits, targets, axis)
     return _loss_p.bind(*_vary_alike(logits, targets), options=_Options(axis, spec))[0]  # type: ignore[no-any-return]
+
+
+def _shard_like_both(logits: Array, targets: Array, axis: int) -> Array:
+    """On explicit mesh axes, results take the logits' sharding, which must cover the targets'."""
+    wide = targets if targets.ndim == logits.ndim else jnp.expand_dims(targets, axis)
+    own, other = jax.typeof(logits).sharding, jax.typeof(wide).sharding
+    taken = set(jax.tree.leaves(tuple(own.spec)))
+    spec = [
+        a or (b if taken.isdisjoint(jax.tree.leaves(b)) else None)
+        for a, b in zip(own.spec, other.spec, strict=True)
+    ]
+    return (
+        logits
+        if spec == list(own.spec)
+        else jax.sharding.reshard(logits, other.update(spec=jax.P(*spec)))
+    )
 
 
 def _vary_alike(*arrays: Array) -> list[Array]:
     """Under `shard_map`, mark each array as varying over every mesh axis that any of them does."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
-    return [
-        jax.lax.pcast(x, axes, to="varying") if axes else x
-        for x, axes in zip(arrays, missing, strict=True)
+    # The second name of each pair is that of JAX 0.8.
+    types = [jax.typeof(x) for x in arrays]
+    varying = [
+        t.manual_axis_type.varying if hasattr(t, "manual_axis_type") else t.vma for t in types
     ]
+    vary = (
+        functools.partial(jax.lax.pcast, to="varying")
+        if hasattr(jax.lax, "pcast")
+        else jax.lax.pvary  # type: ignore[attr-defined]
+    )
+    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
+    return [vary(x, axes) if axes else x for x, axes in zip(arrays, missing, strict=True)]
 
 
 def _always_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -179,13 +202,18 @@ def _jvp_by(formula: Callable[..., list[Array]]) -> Callable[..., Any]:
     return rule
 
 
-def _tangent_transpose(
-    upstreams: Any, logits: Array, targets: Array, _: Any, *early: Array, options: _Options
-) -> Any:
-    grad = None
-    if not isinstance(upstreams[0], ad.Zero):
-        (grad,) = _gradient_p.bind(logits, targets, upstreams[0], *early, options=options)
-    return None, None, grad, *[None] * len(early)
+def _transpose_to(other: Primitive) -> Callable[..., Any]:
+    """The tangent and the gradient are each other's transposes in their third operands."""
+
+    def rule(
+        cotangents: Any, logits: Array, targets: Array, _: Any, *early: Array, options: _Options
+    ) -> Any:
+        found = None
+        if not isinstance(cotangents[0], ad.Zero):
+            (found,) = other.bind(logits, targets, cotangents[0], *early, options=options)
+        return None, None, found, *[None] * len(early)
+
+    return rule
 
 
 _loss_p = _define("loss", _loss, _loss_types)
@@ -196,4 +224,5 @@ mlir.register_lowering(_gradient_p, _lower_gradient, "cpu")
 ad.primitive_jvps[_loss_p] = _loss_jvp
 ad.primitive_jvps[_gradient_p] = _jvp_by(_smooth_gradient)
 ad.primitive_jvps[_tangent_p] = _jvp_by(_tangent)
-ad.primitive_transposes[_tangent_p] = _tangent_transpose
+ad.primitive_transposes[_tangent_p] = _transpose_to(_gradient_p)
+ad.primitive_transposes[_gradient_p] = _transpose_to(_tangent_p)

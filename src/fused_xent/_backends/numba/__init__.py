@@ -187,7 +187,7 @@ def _is_common(problem: Problem) -> bool:
 
 
 def _evaluate_common(problem: Problem) -> float | None:
-    """None, with nothing written, if the denominator or a label's class weight is 0."""
+    """None, with nothing written, for a class weight of 0, or a scale that is undefined or huge."""
     assert problem.labels is not None
     labels, weights, rows, classes = (
         problem.labels,
@@ -208,7 +208,8 @@ def _evaluate_common(problem: Problem) -> float | None:
         if (weights == 0).sum() != (call.weights == 0).sum():
             return None
     divisor = denominator if problem.divisor is None else problem.divisor
-    if divisor == 0:
+    heaviest = 1 if weights is None else np.abs(weights).max(initial=0)
+    if divisor == 0 or not abs(heaviest * problem.grad_scale / divisor) < 2.0**90:
         return None
     loss, losses = problem.loss, np.empty(rows)
     tasks = np.zeros(1, labelled.TASK)
