@@ -14,7 +14,9 @@ def run_page(name):
     exec("\n".join(blocks), {})
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/mathematics.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/api.md", "docs/mathematics.md", "docs/sklearn.md"]
+)
 def test_examples(name):
     run_page(name)
 
