@@ -3,9 +3,10 @@
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
-#include <unistd.h>
 
 #include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "core/stages.h"
 
@@ -93,7 +94,7 @@ void without_gil(Work work) {
   try {
     PyEval_RestoreThread(state);
   } catch (...) {
-    for (;;) pause();
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
   }
   if (failure) std::rethrow_exception(failure);
 }

@@ -1,3 +1,7 @@
+#if defined(FUSED_XENT_X86)
+#include <cpuid.h>
+#endif
+
 #include <atomic>
 #include <limits>
 
@@ -10,11 +14,16 @@ namespace {
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> found;
 #if defined(FUSED_XENT_X86)
-  __builtin_cpu_init();
-  // Every CPU with AVX2 and FMA has F16C, which Clang's builtin cannot ask about.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  // `__builtin_cpu_supports` needs a runtime library that Clang does not link on Windows.
+  unsigned unused, basic = 0, extended = 0, saved_registers = 0;
+  __get_cpuid(1, &unused, &unused, &basic, &unused);
+  __get_cpuid_count(7, 0, &unused, &extended, &unused, &unused);
+  if (basic & bit_OSXSAVE) asm volatile("xgetbv" : "=a"(saved_registers), "=d"(unused) : "c"(0));
+  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  const bool has_avx2 =
+      has(saved_registers, 0x6) && has(basic, bit_FMA | bit_F16C) && has(extended, bit_AVX2);
+  if (has_avx2 && has(saved_registers, 0xe0) &&
+      has(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
     found.push_back(&avx512::kernels);
   }
   if (has_avx2) found.push_back(&avx2::kernels);

@@ -1,6 +1,8 @@
 #include "core/thread_pool.h"
 
+#if !defined(_WIN32)
 #include <pthread.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -113,8 +115,10 @@ class Pool {
 alignas(Pool) unsigned char storage[sizeof(Pool)];
 Pool* pool = nullptr;
 void renew_pool() { pool = new (storage) Pool; }
-[[maybe_unused]] const int registered =
-    (renew_pool(), pthread_atfork(nullptr, nullptr, renew_pool));
+[[maybe_unused]] const bool is_ready = (renew_pool(), true);
+#if !defined(_WIN32)
+[[maybe_unused]] const int registered = pthread_atfork(nullptr, nullptr, renew_pool);
+#endif
 
 }  // namespace
 

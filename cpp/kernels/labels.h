@@ -27,8 +27,9 @@ void decode_labels(const StagedProblem& problem, Index first, Index n, I* __rest
                                   std::conditional_t<sizeof(I) == 4, Label, Index>, double>;
   const Wide end = static_cast<Wide>(problem.all_classes());
   const Wide ignored = static_cast<Wide>(problem.ignore_index);
+  const bool fits = std::is_integral_v<Wide> || static_cast<double>(ignored) < 0x1p63;
   const bool ignores =
-      problem.has_ignore_index && static_cast<__int128>(ignored) == problem.ignore_index;
+      problem.has_ignore_index && fits && static_cast<Index>(ignored) == problem.ignore_index;
   const Wide if_ignored = ignores ? kNotCounted : kBadLabel;
   const Wide skipped = ignores ? ignored : -1;
   Index i = 0;

@@ -18,7 +18,7 @@
 // A loop with registers of its own. It copies what it needs, out of reach of its own stores.
 #define FX_PASS __attribute__((noinline))
 // With a sanitizer's checks in every copy, forced inlining takes many minutes to compile.
-#if defined(FUSED_XENT_SANITIZE)
+#if defined(FUSED_XENT_QUICK_BUILD)
 #define FX_LAMBDA
 #else
 #define FX_LAMBDA __attribute__((always_inline))
