@@ -199,3 +199,15 @@ def test_overlapping_fits_leave_the_blas_threads_as_they_were(monkeypatch):
         second.result()
     assert seen[0] == seen[-1] == {1}
     assert blas_threads() == before
+
+
+def test_the_private_helpers_of_scikit_learn_still_check_for_us():
+    X, y = np.eye(2), [0, 1]
+    with pytest.raises(ValueError, match="'C' parameter"):
+        SoftmaxRegression(C=0).fit(X, y)
+    with pytest.raises(ValueError, match="'class_weight' parameter"):
+        SoftmaxRegression(class_weight="even").fit(X, y)
+    with pytest.raises(ValueError, match="sample_weight"):
+        SoftmaxRegression().fit(X, y, [1])
+    with pytest.raises(ValueError, match="classes must be passed"):
+        SoftmaxRegression().partial_fit(X, y)

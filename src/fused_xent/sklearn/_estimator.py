@@ -4,11 +4,10 @@ from numbers import Integral, Real
 from typing import ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, _fit_context
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_random_state, compute_class_weight
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.multiclass import _check_partial_fit_first_call, check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fused_xent._api.softmax import log_softmax, softmax
 from fused_xent._backends.protocol import Array
@@ -16,6 +15,13 @@ from fused_xent._inputs.tensors import Data
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.sklearn._objective import Objective
 from fused_xent.sklearn._optimizers import gradient_steps, lbfgs
+from fused_xent.sklearn._private import (
+    Interval,
+    StrOptions,
+    check_partial_fit_first_call,
+    check_sample_weight,
+    fit_context,
+)
 
 
 class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -96,7 +102,7 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         tags.input_tags.sparse = True
         return tags
 
-    @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
+    @fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
     def fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
         """Minimise the objective with L-BFGS."""
         X, y = self._read(X, y, reset=True)
@@ -117,7 +123,7 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self._keep(objective, parameters)
         return self
 
-    @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
+    @fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
     def partial_fit(
         self, X: Data, y: Data, classes: Data = None, sample_weight: Data = None
     ) -> Self:
@@ -134,7 +140,7 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         X, y = self._read(X, y, reset=first)
         if first and classes is not None:
             _check_class_count(np.unique(classes))
-        _check_partial_fit_first_call(self, classes)
+        check_partial_fit_first_call(self, classes)
         labels, weights = self._encode(X, y, sample_weight, self.classes_)
         if first:
             self.loss_curve_, self._weight_seen = [], 0.0
@@ -193,7 +199,7 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if len(unknown):
             raise ValueError(f"y must hold labels from {classes.tolist()}, got {unknown.tolist()}")
         labels = np.searchsorted(classes, y)
-        weights = _check_sample_weight(sample_weight, X, dtype=np.float64)
+        weights = check_sample_weight(sample_weight, X, dtype=np.float64)
         if self.class_weight is not None:
             by_class = compute_class_weight(
                 self.class_weight, classes=classes, y=y, sample_weight=weights

@@ -39,7 +39,11 @@ class Layer(NamedTuple):
         for name, tensor in given.items():
             check_floats(name, tensor)
         dtype, device = self.input.dtype, self.input.device.type
-        is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        # The compiler of torch 2.9 cannot trace the first question, and needs no answer to it.
+        has_autocast = torch.compiler.is_dynamo_compiling() or torch.amp.is_autocast_available(
+            device
+        )
+        is_mixed = has_autocast and torch.is_autocast_enabled(device)
         if is_mixed and dtype != torch.float64:
             return torch.get_autocast_dtype(device)
         for name, tensor in given.items():

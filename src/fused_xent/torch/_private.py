@@ -22,6 +22,12 @@ is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
+def cpu_has(instructions: str) -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(instructions))
+    return bool(getattr(torch.cpu, f"_is_{instructions}_supported", bool)())
+
+
 def is_traced() -> bool:
     """Whether something records or intercepts operations, and would miss a direct call."""
     return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()

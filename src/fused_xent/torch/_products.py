@@ -6,13 +6,13 @@ from typing import Final
 import torch
 from torch import Tensor
 
+from fused_xent.torch import _private
+
 # Types are converted in blocks of this many elements, and more on a device, where launches cost.
 _BLOCK: Final = 1 << 20
 _INSTRUCTIONS: Final = {torch.bfloat16: ("avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
 _EMULATED_TYPES: Final = tuple(
-    dtype
-    for dtype, names in _INSTRUCTIONS.items()
-    if not any(map(torch.cpu.get_capabilities().get, names))
+    dtype for dtype, names in _INSTRUCTIONS.items() if not any(map(_private.cpu_has, names))
 )
 
 
