@@ -107,7 +107,7 @@ def number_as_tensor(number: Number) -> Tensor:
 
 
 def _read_call(axis: int, reduction: str, normalizer: Any, *loss_fields: Any) -> Call:
-    fields, unread = dict(zip(LOSS_FIELDS, loss_fields, strict=False)), {}
+    fields, unread = dict(zip(LOSS_FIELDS[: len(loss_fields)], loss_fields, strict=True)), {}
     for name in RANGES:
         value = fields.get(name)
         if is_dynamo_compiling() and isinstance(value, np.ndarray):  # It traces NumPy scalars so.

@@ -35,7 +35,11 @@ class Layer(NamedTuple):
         self, names: Sequence[str] = ("input", "linear_weight", "linear_bias")
     ) -> torch.dtype:
         """Check the types, and return that of the products' operands."""
-        given = dict(zip(names, self[: 2 if self.bias is None else 3], strict=False))
+        given = {
+            name: t
+            for name, t in zip(names, self, strict=True)
+            if t is not None or name != names[2]
+        }
         for name, tensor in given.items():
             check_floats(name, tensor)
         dtype, device = self.input.dtype, self.input.device.type
@@ -152,7 +156,7 @@ def _sweep(
     )
 
     def evaluate(chunk: Chunk, logits: Tensor, grad: Tensor | None) -> None:
-        own = Targets(target[chunk], targets.weight, scales[chunk])
+        own = Targets(take(target, chunk), targets.weight, scales[chunk])
         losses[chunk] = _evaluate(logits, own, row_call, grad, factor)
 
     size = chunk_size(layer, plan, classes)
@@ -175,6 +179,14 @@ def reduce_rows(losses: Tensor, undefined: Tensor, axes: Axes, call: Call) -> Te
     if call.reduction.per_row:
         return losses.view(axes.batch_shape).clone()
     return (losses.sum() + undefined).to(losses.dtype)
+
+
+def take(targets: Tensor, chunk: Chunk) -> Tensor:
+    """Torch 2.9 cannot index the wider unsigned types, but can select from their bits."""
+    if targets.dtype.is_signed or targets.itemsize == 1:
+        return targets[chunk]
+    signed = {2: torch.int16, 4: torch.int32, 8: torch.int64}[targets.itemsize]
+    return targets.view(signed)[chunk].view(targets.dtype)
 
 
 def select_rows(x: Tensor, chunk: Chunk, counted: Tensor, plan: Plan) -> Tensor:

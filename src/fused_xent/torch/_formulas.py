@@ -54,6 +54,11 @@ def _one_hot(values: Tensor, index: Tensor) -> Tensor:
     return torch.zeros_like(values, dtype=torch.bool).scatter(-1, index, True)
 
 
+def _mark_top(z: Tensor) -> Tensor:
+    """Not `argmax`, which a DTensor of torch 2.9 lacks."""
+    return _one_hot(z, z.detach().max(-1, keepdim=True).indices)
+
+
 def _pick(values: Tensor, one_hot: Tensor) -> Tensor:
     """Not `gather`, whose result on a class-sharded DTensor can be used only once."""
     return torch.where(one_hot, values, 0).sum(-1)
@@ -68,7 +73,7 @@ def _measure(logits: Tensor, rows: Scan, call: Call) -> _Statistics:
         z = softcap(z, call.number("softcap"))
     count = z.shape[-1]
     first, all_classes = call.shard or Shard(0, count)
-    is_top = _one_hot(z, z.argmax(-1, keepdim=True))
+    is_top = _mark_top(z)
     top = _pick(z, is_top).unsqueeze(-1)
     # Where all classes are masked, they are measured from 0 and the top counts for nothing.
     masked = top == -math.inf
@@ -228,7 +233,7 @@ def entropy(logits: Tensor, targets: Targets, call: Call) -> Tensor:
     z = logits.masked_fill(~counted.unsqueeze(-1), 0).to(loss_type(logits))
     if call.uses("softcap"):
         z = softcap(z, call.number("softcap"))
-    is_top = _one_hot(z, z.argmax(-1, keepdim=True))
+    is_top = _mark_top(z)
     top = _pick(z, is_top)
     gaps = torch.where(is_top, 0, top.unsqueeze(-1) - z) / call.number("temperature")
     others = torch.exp(-gaps).masked_fill(is_top, 0)

@@ -10,7 +10,7 @@ from torch.fx import Proxy
 from fused_xent._api.linear import check_chunk_size
 from fused_xent.torch import _kernel, _private, _route
 from fused_xent.torch._call import Number, Targets, loss_type, read_call
-from fused_xent.torch._chunks import Chunk, Layer, Plan, chunk_size, run_chunks
+from fused_xent.torch._chunks import Chunk, Layer, Plan, chunk_size, run_chunks, take
 from fused_xent.torch._formulas import gradients_of
 from fused_xent.torch._log_probs import Tokens, of_logits
 from fused_xent.torch._products import chunk_type
@@ -73,7 +73,7 @@ class _LogProbs(torch.autograd.Function):
 
         def evaluate(chunk: Chunk, logits: Tensor, _: Tensor | None) -> None:
             for result, own in zip(
-                results, of_logits(logits, tokens._replace(ids=index[chunk])), strict=True
+                results, of_logits(logits, tokens._replace(ids=take(index, chunk))), strict=True
             ):
                 _flat(result, layer)[chunk] = own
 
@@ -120,11 +120,11 @@ class _LogProbs(torch.autograd.Function):
             assert grad is not None
             if is_plain:
                 _kernel.evaluate(
-                    logits, Targets(index[chunk], None, -flat[0][chunk]), tokens.call, grad
+                    logits, Targets(take(index, chunk), None, -flat[0][chunk]), tokens.call, grad
                 )
                 return
             # Autograd holds several copies of its rows, so it gets a part of the chunk at a time.
-            per_row = logits, grad, index[chunk], *(t[chunk] for t in flat.values())
+            per_row = logits, grad, take(index, chunk), *(t[chunk] for t in flat.values())
             step = max(len(logits) // 8, _LEAST_PART // logits.shape[1], 1)
             for rows, out, ids, *seeds in zip(*(t.split(step) for t in per_row), strict=True):
                 with torch.enable_grad():

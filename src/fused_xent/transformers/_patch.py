@@ -102,10 +102,10 @@ def _head_forward(head: Module, forward: Callable[..., Any], /, *args: Any, **kw
 
 
 def _has_labels(model: Module, args: Any, kwargs: Any) -> bool:
-    by_position = (
-        dict(zip(_parameter_names(type(model)), args, strict=False)) if len(args) > 1 else {}
-    )
-    return (by_position | kwargs).get("labels") is not None
+    by_position = _parameter_names(type(model))[: len(args)] if len(args) > 1 else ()
+    if "labels" in by_position:
+        return args[by_position.index("labels")] is not None
+    return kwargs.get("labels") is not None
 
 
 def _forward(model: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -30,7 +30,9 @@ from fused_xent.transformers._pending import Pending, PendingDTensor
 
 
 class _Current(threading.local):
-    scope: "Scope | None" = None
+    # The compiler of torch 2.9 would take a default on the class for the thread's own value.
+    def __init__(self) -> None:
+        self.scope: Scope | None = None
 
 
 current: Final = _Current()
