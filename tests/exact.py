@@ -126,7 +126,8 @@ def exact_divergence(x, teacher, beta=0, temperature=1, softcap=None, teacher_so
     def softmax(row, cap):
         row = [_number(v) for v in row]
         capped = [cap * mpmath.tanh(v / cap) if cap and mpmath.isfinite(v) else v for v in row]
-        e = np.array([mpmath.exp((z - max(capped)) / _number(temperature)) for z in capped])
+        top = max(capped)
+        e = np.array([mpmath.exp((z - top) / _number(temperature)) for z in capped])
         return e / sum(e), [
             mpmath.sech(v / cap) ** 2 if cap and mpmath.isfinite(v) else 1 for v in row
         ]

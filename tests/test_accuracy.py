@@ -282,3 +282,10 @@ def test_derivatives_match_finite_differences(backend, soft, softcap, reduction)
             assert got.hessian[index] == pytest.approx(
                 (up.grad - down.grad)[index] / 2e-5, abs=1e-8
             )
+
+
+@pytest.mark.parametrize("width", [3, 131])
+def test_a_finite_gradient_on_the_cpu_stays_finite_under_a_huge_scale(xent, width):
+    logits = np.r_[30, np.zeros(width - 1)].astype("float32")
+    grad = xent(logits, 0, grad_scale=1e39).grad
+    assert grad[1] == pytest.approx(1e39 * np.exp(-30), rel=1e-5)

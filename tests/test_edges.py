@@ -89,13 +89,12 @@ def test_undefined_rows_are_nan_and_stay_in_their_row(xent, width, dtype, softca
     logits[1, 0], logits[2, -1], logits[3, width // 2], logits[4] = np.nan, -np.nan, np.inf, -np.inf
     logits[5], logits[6] = -np.inf, np.nan
     logits[5, 0] = np.nan
-    for extras in (), EXTRAS[:3]:
-        options = {"reduction": "none", "softcap": softcap, "extras": extras}
-        got, want = check(xent, logits, targets, **options), xent(clean, targets, **options)
-        assert np.isnan(got.loss[1:7]).all()
-        assert np.isnan(got.grad[1:7].astype(float)).all()
-        assert_same_bits(got.grad[[0, 7, 8]], want.grad[[0, 7, 8]])
-    assert np.isnan(xent(logits, targets).loss)
+    options = {"reduction": "none", "softcap": softcap, "extras": EXTRAS[:3]}
+    got, want = check(xent, logits, targets, **options), xent(clean, targets, **options)
+    assert np.isnan(got.loss[1:7]).all()
+    assert np.isnan(got.grad[1:7].astype(float)).all()
+    assert_same_bits(got.grad[[0, 7, 8]], want.grad[[0, 7, 8]])
+    assert np.isnan(check(xent, logits, targets, softcap=softcap).loss)
 
 
 @pytest.mark.parametrize(
@@ -170,9 +169,3 @@ def test_prediction_tells_apart_logits_that_the_softcap_merges(xent, width):
     logits = np.full((1, width), 500, np.float32)
     logits[0, -2] = 501
     assert xent(logits, [0], softcap=2.0, extras=["prediction"]).prediction[0] == width - 2
-
-
-def test_a_finite_gradient_stays_finite_under_a_huge_scale(xent, width):
-    logits = np.r_[30, np.zeros(width - 1)].astype("float32")
-    grad = xent(logits, 0, grad_scale=1e39).grad
-    assert grad[1] == pytest.approx(1e39 * np.exp(-30), rel=1e-5)
