@@ -204,7 +204,8 @@ def setting(run: Any) -> str:
 def main() -> None:
     runs = [run_pytest(sys.argv[1:] or ["."])]
     if "shapes" in collect(*runs):
-        runs.append(run_pytest(["test_peers.py", "-k", "huge"], THP_MEM_ALLOC_ENABLE="1"))
+        chosen = "huge" if "kinds" in collect(*runs) else "huge and test_shape"
+        runs.append(run_pytest(["test_peers.py", "-k", chosen], THP_MEM_ALLOC_ENABLE="1"))
         plot(collect(*runs)["shapes"])
     page, found = PAGE.read_text(), sections(collect(*runs))
     hardware = setting(runs[0]).splitlines()[0]
