@@ -8,11 +8,11 @@ import warnings
 import peft
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
-from transformers.distributed.tensor_parallel import ColwiseParallel as TransformersColwise
 
 from fused_xent.torch._dtensor import whole
 from fused_xent.transformers import _expression_loss, patch
@@ -55,7 +55,9 @@ def gathering_head(model):
 
 
 def gathering_head_of_transformers(model):
-    style = TransformersColwise(output_layouts=Replicate())
+    from transformers.distributed.tensor_parallel import ColwiseParallel
+
+    style = ColwiseParallel(output_layouts=Replicate())
     style.shard_param(model.lm_head, "weight", mesh)
     style.install_forward(model.lm_head, mesh)
     return model
@@ -97,10 +99,11 @@ check(freeing_the_head, own | {"num_items_in_batch": 9})
 
 check(gathering_head, same, "phi")
 check(gathering_head, same, "granite", logits_scaling=-2.0)
-with warnings.catch_warnings():
-    # Without grad, this head multiplies its own shard and wraps the result itself.
-    warnings.filterwarnings("ignore", ".* holds its logits")
-    check(gathering_head_of_transformers, same, vocab_size=51)
+if not transformers.__version__.startswith("4."):  # That has no such style.
+    with warnings.catch_warnings():
+        # Without grad, this head multiplies its own shard and wraps the result itself.
+        warnings.filterwarnings("ignore", ".* holds its logits")
+        check(gathering_head_of_transformers, same, vocab_size=51)
 with loss_parallel():
     check(sharded_head, same, "granite", logits_scaling=2.0)
 dist.barrier()

@@ -63,6 +63,19 @@ def test_another_ffi_version_gets_the_formulas(tmp_path):
     assert found.split() == ["False", "1.0"]
 
 
+def test_a_compiled_program_follows_set_num_threads():
+    found = run(f"""{STEP}
+import os, fused_xent
+x, y = jnp.zeros((512, 4096)), jnp.arange(512)
+for threads in 1, 1, 1, 4:
+    fused_xent.set_num_threads(threads)
+    before = set(os.listdir("/proc/self/task"))
+    jax.block_until_ready(step(x, y))
+    print(len(set(os.listdir("/proc/self/task")) - before))
+""")
+    assert found.split()[-2:] == ["0", "3"]
+
+
 def test_on_four_devices():
     script = Path(__file__).with_name("jax_device_checks.py")
     subprocess.run([sys.executable, script], check=True)

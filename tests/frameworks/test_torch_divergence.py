@@ -214,6 +214,14 @@ def test_log_probabilities_from_hidden_states(several, chunk_size, used):
         assert_close(with_gradients(got[used], (x, w, b), create_graph=create_graph), want)
 
 
+@pytest.mark.parametrize("several", [False, True])
+def test_a_chunk_whose_backward_pass_runs_in_parts(monkeypatch, several):
+    monkeypatch.setattr("fused_xent.torch._linear_log_probs._LEAST_PART", 3 * 11)
+    (x, w), index = randn((2, 4, 3), (11, 3)), some_tokens(several)
+    want = with_gradients(by_the_book(F.linear(x, w), index), (x, w))
+    assert_close(with_gradients(linear_token_log_probs(x, w, index, **OPTIONS), (x, w)), want)
+
+
 def test_the_linear_forms_never_hold_the_logits():
     x, w = randn((400, 4), (3000, 4), dtype=torch.float32)
     index, teacher = torch.zeros(400, 2).long(), (x.detach(), -w.detach())

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fused_xent._backends.protocol import FLOAT32, FLOAT64, DType
+from fused_xent._backends.protocol import LOSS_TYPES, DType
 from fused_xent._spec.cross_entropy import CrossEntropy
 
 IGNORED: Final = -100
 
 
 def loss_type(logits: Array) -> DType:
-    return FLOAT64 if logits.dtype == FLOAT64 else FLOAT32
+    return LOSS_TYPES[logits.dtype]
 
 
 def is_sharded(x: Any, axis: int) -> bool:

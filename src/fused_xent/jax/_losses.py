@@ -14,11 +14,17 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fused_xent._backends.protocol import LOSS_TYPES
 from fused_xent._inputs.axes import Axes
+from fused_xent._spec import checks
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.jax import _primitives
 from fused_xent.jax._formulas import IGNORED, is_sharded, loss_type
 
 Axis = int | tuple[int, ...] | None
+
+
+@checks.cached
+def _spec(ignore_index: int | None, label_smoothing: float, z_loss: float) -> CrossEntropy:
+    return CrossEntropy(ignore_index, label_smoothing=label_smoothing, z_loss=z_loss)
 
 
 def softmax_cross_entropy(
@@ -54,7 +60,7 @@ def softmax_cross_entropy_with_integer_labels(
     The label `ignore_index` gives 0, and any other that is no class gives NaN. The other options
     are those of `softmax_cross_entropy`.
     """
-    ignore_index = CrossEntropy(ignore_index=ignore_index).ignore_index
+    ignore_index = _spec(ignore_index, 0.0, 0.0).ignore_index
     if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu":
         # JAX would drop the high bits.
         labels, ignore_index = _standard_labels(np, labels, ignore_index), IGNORED
@@ -74,7 +80,7 @@ def _read_options(label_smoothing: Any, z_loss: Any) -> tuple[CrossEntropy, dict
     for name, x in traced.items():
         if x.ndim:
             raise ValueError(f"{name} must be a scalar, got shape {x.shape}")
-    return CrossEntropy(**{name: x for name, x in options.items() if name not in traced}), traced
+    return _spec(None, *(0.0 if name in traced else x for name, x in options.items())), traced
 
 
 def _standard_labels(xp: Any, labels: Any, ignore_index: int | None) -> Any:
@@ -146,10 +152,16 @@ def _apply_mask(logits: Array, where: Array, axes: tuple[int, ...]) -> tuple[Arr
     return jnp.where(where, logits, blank), where, kept.squeeze(axes)
 
 
+def _smooths(spec: CrossEntropy, traced: dict[str, Array]) -> bool:
+    return spec.label_smoothing > 0 or "label_smoothing" in traced
+
+
 def _masked_loss(
     logits: Array, q: Array, where: Array, axis: int, spec: CrossEntropy, traced: dict[str, Array]
 ) -> Array:
     """Smoothing spreads its mass over the classes that `where` keeps."""
+    if not _smooths(spec, traced):
+        return _loss(logits, q, axis, spec, traced)
     dtype, others = loss_type(logits), {k: v for k, v in traced.items() if k != "label_smoothing"}
     share = jnp.asarray(traced.get("label_smoothing", spec.label_smoothing), dtype)
     uniform = where.astype(dtype) / jnp.maximum(1, where.sum(axis, dtype, keepdims=True))
@@ -179,9 +191,8 @@ def _with_probabilities(
     Axes("logits", logits.shape, merged)
     if where is None:
         return _loss(logits, q, merged, spec, traced)
-    return jnp.where(
-        kept, _masked_loss(logits, q, _merge_axes(where, axes)[0], merged, spec, traced), 0
-    )
+    losses = _masked_loss(logits, q, _merge_axes(where, axes)[0], merged, spec, traced)
+    return jnp.where(kept, losses, 0)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 6))
@@ -211,7 +222,7 @@ def _with_labels(
     labels = jnp.broadcast_to(labels, Axes("logits", shape, merged).batch_shape)
     if where is None:
         return _loss(logits, labels, merged, spec, traced)
-    if not (spec.label_smoothing or "label_smoothing" in traced):
+    if not _smooths(spec, traced):
         return _loss(logits, jnp.where(kept, labels, IGNORED), merged, spec, traced)
     q = jax.nn.one_hot(labels, axes.classes, dtype=loss_type(logits), axis=merged)
     counts = kept & (labels != IGNORED)

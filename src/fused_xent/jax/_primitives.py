@@ -163,29 +163,24 @@ def _lower_gradient(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Opt
     return found or mlir.lower_fun(_gradient)(ctx, *operands, options=options)
 
 
+def _with_early_gradient(logits: Array, options: _Options) -> _Options:
+    rows = logits.size // logits.shape[options.axis]  # It is symbolic in some exports.
+    if logits.dtype.itemsize == 2 or not isinstance(rows, int) or not _custom_call.is_likely():
+        return options
+    return options._replace(likely_upstream=options.likely_upstream or 1 / max(rows, 1))
+
+
 def _loss_jvp(primals: Any, tangents: Any, options: _Options) -> tuple[list[Array], list[Any]]:
     (logits, targets), (d_logits, d_targets), (axis, spec, _) = primals, tangents, options
-    has_tangent, own, rows = (
-        not isinstance(d_logits, ad.Zero),
-        options,
-        logits.size // logits.shape[axis],
-    )
-    if (
-        has_tangent
-        and logits.dtype.itemsize > 2
-        and isinstance(rows, int)
-        and _custom_call.is_likely()
-    ):
-        own = options._replace(likely_upstream=options.likely_upstream or 1 / max(rows, 1))
+    has_tangent = not isinstance(d_logits, ad.Zero)
+    own = _with_early_gradient(logits, options) if has_tangent else options
     value, *early = _loss_p.bind(*primals, options=own)
     parts = _tangent_p.bind(*primals, d_logits, *early, options=own) if has_tangent else []
     if not isinstance(d_targets, ad.Zero) and targets.ndim == logits.ndim:
         log_p = _formulas.log_softmax(logits, axis)
         log_p = jnp.where((targets == 0) & jnp.isinf(log_p), 0, log_p)
-        parts = [
-            *parts,
-            (spec.label_smoothing - 1) * (d_targets.astype(value.dtype) * log_p).sum(axis),
-        ]
+        of_targets = (spec.label_smoothing - 1) * (d_targets.astype(value.dtype) * log_p).sum(axis)
+        parts = [*parts, of_targets]
     d_value = functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(value)
     early = early if options.likely_upstream else []
     return [value, *early], [d_value, *(ad.Zero(jax.typeof(x).to_tangent_aval()) for x in early)]

@@ -82,11 +82,8 @@ class _LogProbs(torch.autograd.Function):
         with _private.without_autocast():
             logits, _ = run_chunks(layer, keeping, counted.flatten(), size, evaluate)
         ctx.save_for_backward(*layer, tokens.ids, counted, logits)
-        ctx.tokens, ctx.plan, ctx.has_logits = (
-            tokens._replace(ids=torch.empty(0)),
-            plan,
-            logits is not None,
-        )
+        ctx.tokens = tokens._replace(ids=torch.empty(0))
+        ctx.plan, ctx.has_logits = plan, logits is not None
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -110,10 +107,8 @@ class _LogProbs(torch.autograd.Function):
                 torch.cat([t.reshape(-1) for t in used.values()]),
             )
             return *grads, None, None
-        index, flat = (
-            _flat(index, layer),
-            {n: _flat(_private.with_memory(t), layer) for n, t in used.items()},
-        )
+        index = _flat(index, layer)
+        flat = {n: _flat(_private.with_memory(t), layer) for n, t in used.items()}
         is_plain = not (tokens.has_several or tokens.with_entropy)
 
         def evaluate(chunk: Chunk, logits: Tensor, grad: Tensor | None) -> None:

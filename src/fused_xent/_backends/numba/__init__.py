@@ -155,16 +155,11 @@ def entropy(weights: Array, entropies: Array, threads: int, /) -> None:
 
 @default_float_mode
 def diverge(problem: DivergenceProblem, /) -> float:
-    loss, tasks, classes = (
-        problem.loss,
-        new_task(divergence.TASK, problem),
-        problem.logits.shape[-1],
-    )
-    task, rows = tasks[0], math.prod(problem.logits.shape[:-1])
+    rows, classes = math.prod(problem.logits.shape[:-1]), problem.logits.shape[-1]
+    loss, given, tasks = problem.loss, problem.sample_weight, new_task(divergence.TASK, problem)
+    task = tasks[0]
     geometry = describe(task, problem, "logits", "teacher", "out")
-    weights = (
-        np.ones(rows) if problem.sample_weight is None else problem.sample_weight.astype(float)
-    )
+    weights = np.ones(rows) if given is None else given.astype(float)
     divisor = float(weights.sum()) if problem.divisor is None else problem.divisor
     task["teacher_share"], task["student_share"] = loss.shares
     task["scale"] = problem.grad_scale / (divisor or 1) / loss.temperature
