@@ -187,10 +187,8 @@ def plot(shapes: Table) -> None:
 
 
 def setting(run: Any) -> str:
-    cpu, names = (
-        run["machine_info"]["cpu"],
-        {"numpy", "numba", "torch", "jax", "optax", "scikit-learn", "scipy", "transformers"},
-    )
+    cpu = run["machine_info"]["cpu"]
+    names = {"numpy", "numba", "torch", "jax", "optax", "scikit-learn", "scipy", "transformers"}
     versions = sorted(
         f"{d.name} {d.version}" for d in importlib.metadata.distributions() if d.name in names
     )

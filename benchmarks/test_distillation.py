@@ -34,10 +34,8 @@ def step(name, x, teacher, beta):
             losses = by_the_book(jax.numpy, jax.nn.log_softmax, x, teacher, beta)
             return losses.sum(), losses
 
-        operands, run = (
-            (jax.numpy.array(x), jax.numpy.array(teacher)),
-            jax.jit(jax.grad(total, has_aux=True)),
-        )
+        operands = (jax.numpy.array(x), jax.numpy.array(teacher))
+        run = jax.jit(jax.grad(total, has_aux=True))
         return lambda: jax.block_until_ready(run(*operands))[::-1]
     x, teacher = torch.from_numpy(x).requires_grad_(), torch.from_numpy(teacher)
     function = functools.partial(by_the_book, torch, torch.log_softmax, beta=beta)

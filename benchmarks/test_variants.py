@@ -108,18 +108,14 @@ def test_corner(measure, case, shape, name):
     (logits, labels), is_corner = workload(shape), name == "corner"
     if case.startswith("Numba"):
         options = {"softcap": 30.0 if is_corner else None}
-        call, check = (
-            ours(logits, labels, backend="numba", **options),
-            checker(logits, labels, **options),
-        )
+        call = ours(logits, labels, backend="numba", **options)
+        check = checker(logits, labels, **options)
     else:
         x, function, peer = logits.copy(), fused_xent.softmax, scipy.special.softmax
         if case.startswith("logsumexp"):
-            x[5], function, peer = (
-                -np.inf if is_corner else 0,
-                fused_xent.logsumexp,
-                scipy.special.logsumexp,
-            )
+            x[5] = -np.inf if is_corner else 0
+            function = fused_xent.logsumexp
+            peer = scipy.special.logsumexp
         elif is_corner:
             x, function, peer = function(x), fused_xent.entropy, scipy.stats.entropy
         call, want = functools.partial(function, x), peer(x[:8].astype(float), axis=1)

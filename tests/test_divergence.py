@@ -128,10 +128,8 @@ def rows_with_a_moved_tail(beta, dtype):
 )
 def test_wide_rows_on_both_sides_of_the_short_way(diverge, beta, dtype):
     student, teacher, loss, grad, sizes = rows_with_a_moved_tail(beta, dtype)
-    got, (relative, flushed) = (
-        diverge(student, teacher, beta=beta, reduction="none"),
-        bounds(student.dtype),
-    )
+    got = diverge(student, teacher, beta=beta, reduction="none")
+    (relative, flushed) = bounds(student.dtype)
     assert_values_close(got.loss, loss, relative, 1e5 * flushed)
     assert_rows_close(got.grad, grad, relative, 1e5 * flushed + relative * sizes)
 
@@ -171,10 +169,8 @@ def test_each_side_has_its_own_softcap(diverge, beta, caps):
     student, teacher = (batch(1, 9, "float64", seed=seed)[0][0] for seed in (0, 1))
     student[0] = teacher[0] = -np.inf
     options = {"beta": beta, "temperature": 0.7, "softcap": caps[0], "teacher_softcap": caps[1]}
-    got, (loss, grad, _) = (
-        diverge(student, teacher, **options),
-        exact_divergence(student, teacher, **options),
-    )
+    got = diverge(student, teacher, **options)
+    (loss, grad, _) = exact_divergence(student, teacher, **options)
     assert_values_close(got.loss, loss, 1e-13)
     assert_rows_close(got.grad, grad, 1e-13)
 

@@ -71,14 +71,12 @@ def check_sharded(options, reduction, soft):
 
 def check_edges():
     logits = torch.zeros(6, 13)
-    logits[0, 5], logits[1], logits[2, :8], logits[3, 0], logits[4], logits[5, :8] = (
-        30,
-        3e8,
-        -torch.inf,
-        torch.nan,
-        -torch.inf,
-        -torch.inf,
-    )
+    logits[0, 5] = 30
+    logits[1] = 3e8
+    logits[2, :8] = -torch.inf
+    logits[3, 0] = torch.nan
+    logits[4] = -torch.inf
+    logits[5, :8] = -torch.inf
     logits, y = logits.requires_grad_(), torch.tensor([5, 0, 9, 12, 1, 0])
     got = cross_entropy(logits[:, own], y, reduction="none", process_group=group)
     want = cross_entropy(logits, y, reduction="none")
@@ -125,11 +123,9 @@ def check_first_derivatives_run_on_the_kernel():
 
 
 def check_the_global_mean_under_ddp():
-    model, x, y = (
-        torch.nn.Linear(5, 13).double(),
-        randn(4 * ranks, 5),
-        torch.randint(13, (4 * ranks,)),
-    )
+    model = torch.nn.Linear(5, 13).double()
+    x = randn(4 * ranks, 5)
+    y = torch.randint(13, (4 * ranks,))
     y[:3] = -100
     want = torch.autograd.grad(cross_entropy(model(x), y), model.weight)[0]
     x, y = x.chunk(ranks)[rank], y.chunk(ranks)[rank]

@@ -110,10 +110,8 @@ def test_a_call_without_labels_compiles_whole():
 @either_order
 def test_mixed_precision_and_a_copy_of_it(first):
     accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
-    want, model = (
-        step(accelerator.prepare(tiny("llama"))),
-        stacked(accelerator.prepare, first, tiny("llama")),
-    )
+    want = step(accelerator.prepare(tiny("llama")))
+    model = stacked(accelerator.prepare, first, tiny("llama"))
     assert inspect.signature(model.forward) == inspect.signature(tiny("llama").forward)
     clone = copy.deepcopy(model)
     assert_fused_step(model, want, 2e-2)

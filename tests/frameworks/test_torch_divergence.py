@@ -167,10 +167,8 @@ def some_tokens(several):
 @pytest.mark.parametrize("way", ["eager", "compile", "vmap", "create_graph"])
 def test_log_probabilities(several, way):
     (x,), index = randn((2, 4, 11)), some_tokens(several)
-    want, call = (
-        with_gradients(by_the_book(x, index), x),
-        functools.partial(token_log_probs, **OPTIONS),
-    )
+    want = with_gradients(by_the_book(x, index), x)
+    call = functools.partial(token_log_probs, **OPTIONS)
     x.data[0, 0] = torch.nan
     call = {"compile": compile_whole, "vmap": torch.func.vmap}.get(way, lambda f: f)(call)
     assert_close(with_gradients(call(x, index), x, create_graph=way == "create_graph"), want)
@@ -184,10 +182,8 @@ def test_log_probabilities_have_second_derivatives():
 
 
 def test_several_tokens_are_relatively_exact_beside_masks():
-    x, index = (
-        torch.tensor([[0, 20, -torch.inf, -torch.inf]] * 2),
-        torch.tensor([[0, 1, 2], [2, -100, 3]]),
-    )
+    x = torch.tensor([[0, 20, -torch.inf, -torch.inf]] * 2)
+    index = torch.tensor([[0, 1, 2], [2, -100, 3]])
     want = torch.tensor([[-20, -2.0611536e-9, -torch.inf], [-torch.inf, 0, -torch.inf]])
     assert_close(token_log_probs(x, index), want, rtol=1e-6, atol=0)
     for function in (

@@ -58,5 +58,6 @@ for info in module_db:
             )
             checked += 1
 
-assert checked > 200, checked
+# Older versions have no linear form, and so fewer samples.
+assert checked > (200 if hasattr(torch.nn, "LinearCrossEntropyLoss") else 50), checked
 print(checked, "samples agree")

@@ -316,10 +316,8 @@ def test_options_on_the_device_are_exact_in_any_type_and_are_checked_together(ac
 
 @pytest.mark.parametrize("weight", [None, torch.ones(3)], ids=["plain", "weighted"])
 def test_the_lowest_finite_logit_under_a_temperature(accelerator, weight):
-    x, y = (
-        torch.tensor([[0, 1, torch.finfo().min]], device=accelerator),
-        torch.tensor([0], device=accelerator),
-    )
+    x = torch.tensor([[0, 1, torch.finfo().min]], device=accelerator)
+    y = torch.tensor([0], device=accelerator)
     loss = cross_entropy(
         x, y, weight if weight is None else weight.to(x), label_smoothing=0.1, temperature=0.7
     )

@@ -57,10 +57,8 @@ def _log_ratios(xp: Any, student: _Side, teacher: _Side, temperature: float) -> 
     """
     at_top = xp.amax(xp.where(teacher.z == teacher.max, student.z, -math.inf), -1)[..., None]
     lead, shift = (student.max - at_top) / temperature, xp.log(student.total / teacher.total)
-    own, top = (
-        _exact_difference(xp, student.z, teacher.z),
-        _exact_difference(xp, at_top, teacher.max),
-    )
+    own = _exact_difference(xp, student.z, teacher.z)
+    top = _exact_difference(xp, at_top, teacher.max)
     gap, is_near = (own[0] - top[0]) + (own[1] - top[1]), abs(lead + shift) < NEAR
     d = gap / temperature
     gains = xp.where(abs(d) < NEAR, teacher.e * xp.expm1(d), student.e * xp.exp(lead) - teacher.e)

@@ -119,10 +119,8 @@ class Arrays:
         out: Data = None,
     ) -> Result:
         """The targets are the teacher. Without a `grad_scale` there is no gradient."""
-        call, teacher = (
-            self._call(CrossEntropy(), axis, reduction, normalizer),
-            self._targets.target,
-        )
+        call = self._call(CrossEntropy(), axis, reduction, normalizer)
+        teacher = self._targets.target
         check_teacher_shape("teacher_logits", teacher, self._x)
         teacher = teacher if teacher.is_floating_point() else teacher.double()
         axes = Axes("logits", tuple(self._x.shape), axis)

@@ -150,10 +150,8 @@ def _sweep(
         classes = math.ceil(call.shard.all_classes / dist.get_world_size(call.group))
     scales, factor = with_upstream(scales, upstream)
     unread = {name: t for name, t in call.unread.items() if name != "normalizer"}
-    row_call, losses = (
-        call._replace(reduction=PER_ROW, unread=unread),
-        scales.new_zeros(rows, dtype=sums),
-    )
+    row_call = call._replace(reduction=PER_ROW, unread=unread)
+    losses = scales.new_zeros(rows, dtype=sums)
 
     def evaluate(chunk: Chunk, logits: Tensor, grad: Tensor | None) -> None:
         own = Targets(take(target, chunk), targets.weight, scales[chunk])

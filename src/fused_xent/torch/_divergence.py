@@ -120,10 +120,8 @@ def linear_divergence(
     )
     axes = layers[0].axes()
     check_teacher_shape("the teacher's logits", layers[1].axes(), axes)
-    loss, call = (
-        Divergence(beta, temperature, softcap, teacher_softcap),
-        read_call(-1, reduction, normalizer),
-    )
+    loss = Divergence(beta, temperature, softcap, teacher_softcap)
+    call = read_call(-1, reduction, normalizer)
     # The scan takes the teacher for probability targets, and looks only at their shape.
     targets = read_targets(input.new_zeros(()).expand(axes.shape), None, sample_weight)
     task = _Task(loss, call, dtypes, check_chunk_size(chunk_size))
@@ -164,16 +162,12 @@ class _Task(NamedTuple):
         student, teacher = Layer(*tensors[:3]), Layer(*tensors[3:])
         axes, call = student.axes(), self.call.read(all_devices=_route.on_host(student.input))
         wanted = tuple(name for name, need in zip(Layer._fields, needs, strict=True) if need)
-        plan, teacher_plan = (
-            Plan(self.dtypes[0], self.chunk_size, wanted),
-            Plan(self.dtypes[1], None),
-        )
+        plan = Plan(self.dtypes[0], self.chunk_size, wanted)
+        teacher_plan = Plan(self.dtypes[1], None)
         scales, undefined = _chunks.row_scales(axes, targets, call)
         counted, (scales, factor) = scales != 0, _chunks.with_upstream(scales, upstream)
-        size, products = (
-            _chunks.chunk_size(student, plan, axes.classes, 2),
-            Products(*teacher[1:], self.dtypes[1]),
-        )
+        size = _chunks.chunk_size(student, plan, axes.classes, 2)
+        products = Products(*teacher[1:], self.dtypes[1])
         rows = teacher.input.reshape(len(scales), teacher.input.shape[-1])
         room = _kernel.with_huge_pages(
             rows.new_empty(min(size, len(rows)), axes.classes, dtype=products.dtype)
@@ -209,10 +203,8 @@ class _Linear(torch.autograd.Function):
             return *gradients_of(unfused, tensors, needs, upstream), None, None, None
         if needs[:3] == ctx.found:
             # They are scaled in place and handed over, so a second backward pass sweeps again.
-            grads[:3], ctx.found = (
-                [scaled(g, upstream, t) for g, t in zip(saved[9:], tensors, strict=False)],
-                None,
-            )
+            grads[:3] = [scaled(g, upstream, t) for g, t in zip(saved[9:], tensors, strict=False)]
+            ctx.found = None
         elif any(needs[:3]):
             grads[:3] = task.sweep(tensors, targets, needs[:3], upstream)[1]
         if any(needs[3:]):

@@ -243,10 +243,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _operator_backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     logits, teacher, scale = ctx.saved_tensors
-    scale, operator = (
-        torch.where(scale == 0, 0, scale * upstream),
-        torch.ops.fused_xent.divergence_gradient,
-    )
+    scale = torch.where(scale == 0, 0, scale * upstream)
+    operator = torch.ops.fused_xent.divergence_gradient
     grads = (
         _operators.run(operator, (scale, *role), ctx.packed) if need else None
         for need, role in zip(

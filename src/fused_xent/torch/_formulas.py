@@ -100,10 +100,8 @@ def _measure(logits: Tensor, rows: Scan, call: Call) -> _Statistics:
     if rows.labels is not None:
         own = (rows.labels >= first) & (rows.labels < first + count)
         index = torch.where(own, rows.labels - first, 0).unsqueeze(-1)
-        has_label, label_gap = (
-            own.to(wide),
-            torch.where(own, _pick(gaps, _one_hot(z, index)), 0).to(wide),
-        )
+        has_label = own.to(wide)
+        label_gap = torch.where(own, _pick(gaps, _one_hot(z, index)), 0).to(wide)
     return _Statistics(top.squeeze(-1).to(wide), rest, mass, gap, has_label, label_gap)
 
 

@@ -171,9 +171,7 @@ def distribute(whole: Pending, mesh: Any, placements: Sequence[Placement]) -> Pe
         return DTensor.from_local(logits, mesh, [Replicate()]).redistribute(mesh, placements)
 
     pending = PendingDTensor.make(whole.expression, whole.scope, whole, whole.device)
-    pending.view_of, pending.device_mesh, pending.placements = (
-        (whole, take),
-        mesh,
-        tuple(placements),
-    )
+    pending.view_of = (whole, take)
+    pending.device_mesh = mesh
+    pending.placements = tuple(placements)
     return pending

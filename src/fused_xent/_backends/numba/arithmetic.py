@@ -92,11 +92,9 @@ def exponentiate(values: Pointer, n: int, top: float, unit: Record, code: int) -
 @compiled(fastmath={"contract"})
 def _exponentiate_floats(values: Pointer, n: int, top: float, unit: Record) -> None:
     """The period has a short first part, whose multiples are exact even without an FMA."""
-    rate, floor, shift = (
-        unit.inverse * _LOG2_E,
-        np.float32(-127 * (unit.high + unit.low)),
-        np.float32(top),
-    )
+    rate = unit.inverse * _LOG2_E
+    floor = np.float32(-127 * (unit.high + unit.low))
+    shift = np.float32(top)
     high = float_of_bits(np.uint32(bits_of_float(np.float32(unit.high)) & 0xFFFFF000))
     low, narrow_rate = np.float32(unit.high - high + unit.low), np.float32(rate)
 
@@ -133,10 +131,8 @@ def apply_softcap(z: Pointer, slopes: Pointer, n: int, cap: float, half: Record,
         square = (x * inverse_cap) * (x * inverse_cap)
         above, below = real(_TANH_ABOVE[0]), real(_TANH_BELOW[0])
         for k in range(1, len(_TANH_ABOVE)):
-            above, below = (
-                above * square + real(_TANH_ABOVE[k]),
-                below * square + real(_TANH_BELOW[k]),
-            )
+            above = above * square + real(_TANH_ABOVE[k])
+            below = below * square + real(_TANH_BELOW[k])
         is_small = square < one
         inverse = one / (below if is_small else one + decay)
         capped = (

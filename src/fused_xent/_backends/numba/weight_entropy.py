@@ -28,9 +28,7 @@ def run_rows(
         for c in range(n):
             ratio = np.nan if ratios[c] < 0 else ratios[c] / top
             tops += ratio == 1
-            ratios[c], terms[c] = (
-                0 if ratio == 1 else ratio,
-                ratio * math.log(ratio) if ratio else 0,
-            )
+            ratios[c] = 0 if ratio == 1 else ratio
+            terms[c] = ratio * math.log(ratio) if ratio else 0
         rest = (tops - 1) + total(ratios, n)
         entropies[row] = math.log1p(rest) - total(terms, n) / (1 + rest)

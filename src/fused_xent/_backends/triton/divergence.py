@@ -167,24 +167,15 @@ def diverge(
     teacher_start = tiles.row_start(row, rows, inner, teacher_outer, teacher_inner)
     half_cap = make_unit(cap_rate, cap_high, cap_low, T)
     teacher_half_cap = make_unit(teacher_cap_rate, teacher_cap_high, teacher_cap_low, T)
-    per_logit, shares = (
-        number(inverse_temperature, T),
-        (number(teacher_share, T), number(student_share, T)),
-    )
+    per_logit = number(inverse_temperature, T)
+    shares = (number(teacher_share, T), number(student_share, T))
 
     # `at_top` is the student's logit at the teacher's top class.
     at_top = tl.full(row.shape, -INFINITY, T)
     student_max, teacher_max = finite_max(at_top, AXIS), finite_max(at_top, AXIS)
     zeros = tl.zeros(row.shape, float64)
-    student_total, teacher_total, gain, loss, pull, pull_below, p_below = (
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-        zeros,
-    )
+    student_total, teacher_total, gain, loss = zeros, zeros, zeros, zeros
+    pull, pull_below, p_below = zeros, zeros, zeros
     for sweep in tl.static_range(3 if out is None else 4):
         if sweep == 1:
             # Beyond this a row is far from its teacher, and the gain is not used.
@@ -208,10 +199,8 @@ def diverge(
         if sweep == 3:
             # The gradient sums to 0. That finds it at a lone top class without cancelling.
             pull = nan_unless(is_defined, pull + (pull - pull))
-            top_gradient, factor = (
-                (p_below * pull - pull_below).to(T),
-                scale * number(gradient_scale, float64),
-            )
+            top_gradient = (p_below * pull - pull_below).to(T)
+            factor = scale * number(gradient_scale, float64)
             if upstream is not None:
                 factor *= tl.load(upstream).to(float64)
             out_start = tiles.row_start(row, rows, inner, out_outer, out_inner)
