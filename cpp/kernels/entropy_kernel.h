@@ -39,7 +39,8 @@ class EntropyKernel {
       const auto others = span.long_sum([&](auto at) FX_LAMBDA {
         at.prefetch(ahead, r);
         const auto ratio = at.load(p) / top;
-        return pair(select(ratio == 1, 0, ratio), ratio * Logarithm(ratio).value());
+        const Logarithm log(ratio);
+        return pair(select(ratio == 1, 0, ratio), ratio * log.value());
       });
       Span::put(rests_ + r, select(top > 0, (tops.first - 1) + others.first, kNaN<T>));
       Span::put(terms_ + r, others.second);
