@@ -52,5 +52,5 @@ def finetune(loss: str, steps: int = 4) -> list[float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--loss", choices=["fused", "patched", "stock"], default="fused")
+    parser.add_argument("--loss", choices=["fused", "patched", "stock"], default="patched")
     print(finetune(parser.parse_args().loss))

@@ -52,7 +52,10 @@ def _two_classes(margins: Array, labels: Array) -> tuple[Array, Array]:
     valid = (labels >= 0) & (labels <= 1)
     if not valid.all():
         row = valid.argmin()
-        raise LabelError(f"y[{row}] is {labels[row]}, but a binary label must be from 0 to 1")
+        raise LabelError(
+            f"y[{row}] is {labels[row]}, but a binary label must be from 0 to 1; "
+            "for more classes, set the library's num_class"
+        )
     return logits, np.stack([1 - labels, labels]).T
 
 

@@ -99,12 +99,27 @@ def test_compile(first):
     assert len(graphs) == count
 
 
-def test_a_call_without_labels_compiles_whole():
+def test_a_call_that_the_patch_leaves_alone_compiles_whole():
     model, tokens = patch(tiny("llama")), batch()["input_ids"]
     step(model)
     torch.compiler.reset()
-    compiled = torch.compile(model.eval(), fullgraph=True, backend="eager")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(tokens).logits, model(tokens).logits)
+    model.eval()
+    got, want = (call(tokens, labels=tokens) for call in (compiled, model))
+    torch.testing.assert_close((got.loss, got.logits), (want.loss, want.logits))
+
+
+def test_a_compiled_model_follows_its_mode_and_its_options():
+    model, data = patch(tiny("llama")), batch()
+    torch.compiler.reset()
+    compiled = torch.compile(model.eval(), backend="eager")
+    plain = compiled(**data).loss
+    assert compiled.train()(**data).logits is None
+    patch(model.eval(), z_loss=0.1)
+    assert compiled(**data).loss > plain + 0.1
+    patch(model, eval_logits=False)
+    assert compiled(**data).logits is None
 
 
 @either_order

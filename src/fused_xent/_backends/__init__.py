@@ -27,8 +27,9 @@ try:
     _core = importlib.import_module(_MODULES["cpp"])
 except ModuleNotFoundError:
     _why_no_cpp = (
-        "the C++ extension was not built; reinstall with Python's headers and "
-        f"{'clang++' if os.name == 'nt' else 'GCC or Clang'} 11 or later at hand"
+        "the C++ extension was not built. Install Python's headers and "
+        f"{'clang++ 11' if os.name == 'nt' else 'GCC 9, Clang 11'} or later, then repeat the pip "
+        "command with --force-reinstall --no-deps --no-cache-dir"
     )
 except ImportError as error:
     _why_no_cpp = f"the C++ extension does not load: {error}"

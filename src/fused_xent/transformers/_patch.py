@@ -29,6 +29,11 @@ class _Settings:
     is_on: bool = True
     has_warned: bool = False
 
+    def changes(self, model: Module) -> bool:
+        """Whether a call with labels differs from that of the unpatched model."""
+        has_options = self.loss.label_smoothing > 0 or self.loss.z_loss > 0
+        return self.is_on and (model.training or not self.eval_logits or has_options)
+
 
 def patch(
     model: Model, *, label_smoothing: float = 0.0, z_loss: float = 0.0, eval_logits: bool = True
@@ -109,7 +114,10 @@ def _has_labels(model: Module, args: Any, kwargs: Any) -> bool:
 
 
 def _forward(model: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not _has_labels(model, args, kwargs):
+    # A call that stays as it is compiles without a graph break. Format 1 has no settings yet.
+    settings = getattr(model, _SETTINGS, None)
+    changes = model.training if settings is None else settings.changes(model)
+    if not (changes and _has_labels(model, args, kwargs)):
         return forward(*args, **kwargs)
     return _forward_with_labels(model, forward, args, kwargs)
 
@@ -136,11 +144,10 @@ def _forward_with_labels(model: Module, forward: Callable[..., Any], args: Any, 
 
 @torch.compiler.disable
 def _open(model: Any) -> Scope | None:
+    if current.scope is not None and current.scope.model_id == id(model):  # It is wrapped twice.
+        return None
     settings = vars(model).setdefault(_SETTINGS, _Settings())
     scope = Scope(model, settings.loss, defers=model.training or not settings.eval_logits)
-    is_wrapped_twice = current.scope is not None and current.scope.model_id == id(model)
-    if is_wrapped_twice or not settings.is_on or not (scope.defers or scope.options):
-        return None
     if scope.head is not None:
         _wrapper.wrap(scope.head, _head_forward)
     return scope
@@ -171,7 +178,7 @@ def _close(model: Module, scope: Scope, outputs: list[Any]) -> Any:
         and (scope.needed_by or not scope.has_loss)
     ):
         settings.has_warned = True
-        cause = scope.needed_by or "a loss that is not a cross_entropy of a linear head"
+        cause = scope.needed_by or "a loss that is not a cross_entropy of its output embeddings"
         warnings.warn(f"{name} holds its logits, because of {cause}", RuntimeWarning, stacklevel=2)
     return output
 
