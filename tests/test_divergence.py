@@ -129,7 +129,7 @@ def rows_with_a_moved_tail(beta, dtype):
 def test_wide_rows_on_both_sides_of_the_short_way(diverge, beta, dtype):
     student, teacher, loss, grad, sizes = rows_with_a_moved_tail(beta, dtype)
     got = diverge(student, teacher, beta=beta, reduction="none")
-    (relative, flushed) = bounds(student.dtype)
+    relative, flushed = bounds(student.dtype)
     assert_values_close(got.loss, loss, relative, 1e5 * flushed)
     assert_rows_close(got.grad, grad, relative, 1e5 * flushed + relative * sizes)
 
@@ -170,7 +170,7 @@ def test_each_side_has_its_own_softcap(diverge, beta, caps):
     student[0] = teacher[0] = -np.inf
     options = {"beta": beta, "temperature": 0.7, "softcap": caps[0], "teacher_softcap": caps[1]}
     got = diverge(student, teacher, **options)
-    (loss, grad, _) = exact_divergence(student, teacher, **options)
+    loss, grad, _ = exact_divergence(student, teacher, **options)
     assert_values_close(got.loss, loss, 1e-13)
     assert_rows_close(got.grad, grad, 1e-13)
 

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def run_page(name):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / name).read_text())
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / name).read_text("utf-8"))
     assert blocks
     exec("\n".join(blocks), {})
 
@@ -23,5 +23,5 @@ def test_examples(name):
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./]+)[#)]", page.read_text()):
+        for target in re.findall(r"\]\(([\w./]+)[#)]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -56,7 +56,18 @@ def test_choosing_an_instruction_set(name):
 
 
 @contextlib.contextmanager
-def flushing_and_rounding_down():
+def flushing_and_rounding_down_on_windows():
+    control, bits, mask = ctypes.CDLL("ucrtbase")._controlfp, 0x1000100, 0x3000300
+    saved = control(0, 0)
+    control(bits, mask)
+    try:
+        yield lambda: control(0, 0) & mask == bits
+    finally:
+        control(saved, mask)
+
+
+@contextlib.contextmanager
+def flushing_and_rounding_down_on_linux():
     """Sets the bits in glibc's fenv_t, and yields a check that they are still set."""
     word, bits = {"x86_64": (7, 0xA040), "aarch64": (0, 0x1800000)}[platform.machine()]
     libc = ctypes.CDLL(None)
@@ -75,7 +86,13 @@ def flushing_and_rounding_down():
         libc.fesetenv(saved)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="knows the layout of Linux's fenv_t")
+ODD_MODES = {
+    "linux": flushing_and_rounding_down_on_linux,
+    "win32": flushing_and_rounding_down_on_windows,
+}
+
+
+@pytest.mark.skipif(sys.platform not in ODD_MODES, reason="cannot set the mode here")
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("shape", [(50, 7), (300, 3000)])
 def test_the_callers_float_mode_is_ignored_and_kept(xent, dtype, shape):
@@ -86,7 +103,7 @@ def test_the_callers_float_mode_is_ignored_and_kept(xent, dtype, shape):
         "sample_weight": np.linspace(1, 2, shape[0]),
     }
     want = xent(logits, labels, **options)
-    with flushing_and_rounding_down() as still_set:
+    with ODD_MODES[sys.platform]() as still_set:
         got = xent(logits, labels, **options)
         assert still_set()
     assert_same_bits(got.loss, want.loss)

@@ -1,6 +1,7 @@
 """Equal bits on any thread count, concurrent callers, fork, and the thread controls."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -53,6 +54,7 @@ def test_concurrent_callers(xent):
             assert_same_bits(got.grad, wanted[i % 4].grad)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 @pytest.mark.parametrize(
     "name", [name for name in ("cpp", "numba") if name in fused_xent._backends.present()]
 )
@@ -113,9 +115,11 @@ def test_calls_that_outlast_the_main_thread(name, daemon):
 def test_default_thread_count(own, openmp, cap):
     code = "import fused_xent; print(fused_xent.get_num_threads())"
     done = run_python(code, FUSED_XENT_NUM_THREADS=own, OMP_NUM_THREADS=openmp)
-    assert int(done.stdout) == min(len(os.sched_getaffinity(0)), cap or 999)
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    assert int(done.stdout) == min(cpus, cap or 999)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's affinity")
 def test_default_thread_count_follows_the_affinity():
     done = run_python("""
         import os

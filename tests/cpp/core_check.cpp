@@ -12,6 +12,21 @@ using namespace fused_xent;
 
 namespace {
 
+// A sum that keeps what its roundings lose. On Windows and macOS, long double may have no more
+// digits.
+class Sum {
+ public:
+  void operator+=(double x) {
+    const double sum = high_ + x, taken = sum - high_;
+    low_ += (high_ - (sum - taken)) + (x - taken);
+    high_ = sum;
+  }
+  operator double() const { return std::isfinite(high_) ? high_ + low_ : high_; }
+
+ private:
+  double high_ = 0, low_ = 0;
+};
+
 struct RowTruth {
   double loss = 0, logsumexp = 0, entropy = 0;
   std::int64_t prediction = -1;
@@ -33,34 +48,36 @@ RowTruth evaluate_row(const Problem& problem, const std::vector<double>& x,
   const auto is_less = [](double a, double b) { return a < b || std::isnan(b); };
   truth.prediction = std::max_element(x.begin(), x.end(), is_less) - x.begin();
   const double top = z[truth.prediction];
-  long double rest = top - top, mass = 0, loss = 0, entropy = 0;
+  Sum rest, all_mass, loss, entropy;
+  rest += top - top;
   for (long c = 0; c < n; ++c) {
     rest += c == truth.prediction ? 0 : std::exp((z[c] - top) / temperature);
-    mass += a[c];
+    all_mass += a[c];
   }
-  const double log_total = std::log1p(static_cast<double>(rest));
+  double mass = all_mass;
+  const double log_total = std::log1p(rest);
   truth.logsumexp = top / temperature + log_total;
   if (const double gamma = problem.focal_gamma) {
     const long label = std::max_element(q.begin(), q.end()) - q.begin();
     const double gap = (top - z[label]) / temperature, e = std::exp(-gap);
-    const double odds = e / std::fmax(static_cast<double>(rest) - std::expm1(-gap), 1e-300);
+    const double odds = e / std::fmax(rest - std::expm1(-gap), 1e-300);
     const double focal = std::pow(1 + odds, -gamma);
-    loss = a[label] * focal * (gap + log_total);
+    loss += a[label] * focal * (gap + log_total);
     mass = a[label] *= focal * (1 + (odds == 0 ? 0 : gamma * odds * (gap + log_total)));
   }
-  const double pull = static_cast<double>(mass) + 2 * problem.z_loss * truth.logsumexp;
+  const double pull = mass + 2 * problem.z_loss * truth.logsumexp;
   for (long c = 0; c < n; ++c) {
     const double log_p = (z[c] - top) / temperature - log_total, p = std::exp(log_p);
     const double slope = cap && std::isfinite(x[c]) ? std::pow(std::cosh(x[c] / cap), -2) : 1;
-    if (a[c] != 0 && !problem.focal_gamma) loss -= a[c] * log_p;
-    if (p != 0) entropy -= p * log_p;
+    if (a[c] != 0 && !problem.focal_gamma) loss += -a[c] * log_p;
+    if (p != 0) entropy += -p * log_p;
     truth.log_p.push_back(log_p);
     truth.gradient.push_back(scale * (p * pull - a[c]) * slope / temperature);
     truth.hessian.push_back(scale * p * ((1 - p) * pull + 2 * problem.z_loss * p) / temperature /
                             temperature);
   }
-  truth.loss = static_cast<double>(loss) + problem.z_loss * truth.logsumexp * truth.logsumexp;
-  truth.entropy = static_cast<double>(entropy);
+  truth.loss = loss + problem.z_loss * truth.logsumexp * truth.logsumexp;
+  truth.entropy = entropy;
   return truth;
 }
 
@@ -169,8 +186,8 @@ class Trial {
       for (long c = 0; c < classes; ++c)
         logits.set(r, c, pick(-1000, 1000) / 99.0), teacher.set(r, c, pick(-1000, 1000) / 99.0);
       const auto p = softmax_of_half(logits, r, classes), t = softmax_of_half(teacher, r, classes);
-      std::vector<long double> u(classes);
-      long double loss = 0, pull = 0;
+      std::vector<double> u(classes);
+      Sum loss, pull;
       for (long c = 0; c < classes; ++c) {
         const double m = (p[c] + t[c]) / 2, beta = problem.beta;
         u[c] = beta == 0   ? p[c] - t[c]
@@ -181,9 +198,9 @@ class Trial {
                             : u[c] + t[c] * std::log(t[c] / m) / 2;
         pull += u[c];
       }
-      wanted_losses[r] = static_cast<double>(row_weight[r] * loss);
+      wanted_losses[r] = row_weight[r] * loss;
       for (long c = 0; c < classes; ++c)
-        wanted[r * classes + c] = static_cast<double>(row_weight[r] * (u[c] - p[c] * pull) / 2);
+        wanted[r * classes + c] = row_weight[r] * (u[c] - p[c] * pull) / 2;
     }
     evaluate_divergence(problem);
     for (long r = 0; r < rows; ++r) {
@@ -200,9 +217,9 @@ class Trial {
  private:
   static std::vector<double> softmax_of_half(const GuardedMatrix& logits, long row, long classes) {
     std::vector<double> p(classes);
-    long double total = 0;
+    Sum total;
     for (long c = 0; c < classes; ++c) total += p[c] = std::exp(logits.get(row, c) / 2);
-    for (double& value : p) value = static_cast<double>(value / total);
+    for (double& value : p) value /= total;
     return p;
   }
 

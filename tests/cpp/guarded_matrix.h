@@ -1,8 +1,13 @@
 // A test matrix of any storage type, between two pages that fault when they are touched.
 #pragma once
 
+#if defined(_WIN32)
+#define NOMINMAX
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#else
 #include <sys/mman.h>
-#include <unistd.h>
+#endif
 
 #include <cmath>
 #include <cstring>
@@ -12,6 +17,7 @@
 
 class GuardedMatrix {
   using Type = fused_xent::Type;
+  static constexpr long kGuard = 1 << 16;  // a multiple of every platform's page size
 
  public:
   // The layout is random, and so is the end at which the matrix touches a guard.
@@ -24,15 +30,24 @@ class GuardedMatrix {
     class_step_ = layout == 0 ? rows + gap : layout == 1 ? 2 : 1;
     row_step_ = layout == 0 ? 1 : classes * class_step_ + gap;
     const long bytes = ((rows - 1) * row_step_ + (classes - 1) * class_step_ + 1) * size_;
-    const long page = sysconf(_SC_PAGESIZE), usable = (bytes + page - 1) / page * page;
-    mapped_ = usable + 2 * page;
+    const long usable = (bytes + kGuard - 1) / kGuard * kGuard;
+    mapped_ = usable + 2 * kGuard;
+#if defined(_WIN32)
+    base_ = static_cast<char*>(VirtualAlloc(nullptr, mapped_, MEM_RESERVE, PAGE_NOACCESS));
+    VirtualAlloc(base_ + kGuard, usable, MEM_COMMIT, PAGE_READWRITE);
+#else
     base_ =
         static_cast<char*>(mmap(nullptr, mapped_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    mprotect(base_ + page, usable, PROT_READ | PROT_WRITE);
-    data_ = base_ + page + (random() % 4 ? usable - bytes : 0);
+    mprotect(base_ + kGuard, usable, PROT_READ | PROT_WRITE);
+#endif
+    data_ = base_ + kGuard + (random() % 4 ? usable - bytes : 0);
   }
   GuardedMatrix(const GuardedMatrix&) = delete;
+#if defined(_WIN32)
+  ~GuardedMatrix() { VirtualFree(base_, 0, MEM_RELEASE); }
+#else
   ~GuardedMatrix() { munmap(base_, mapped_); }
+#endif
 
   template <class Void>
   operator fused_xent::BasicMatrix<Void>() const {

@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-import os
 import sys
+import sysconfig
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,6 +21,10 @@ def _is_default(smallest: float = sys.float_info.min, tiny: float = 2.0**-60) ->
 @functools.cache
 def _c_library() -> tuple[ctypes.CDLL, Any]:
     """The library that has `fesetenv`, and its FE_DFL_ENV."""
+    if sys.platform == "win32":
+        # The default environment is a constant of fenv.h there, which the library does not export.
+        masks = 0x3F00003F if sysconfig.get_platform() == "win-amd64" else 0x3F
+        return ctypes.CDLL("ucrtbase"), (ctypes.c_uint32 * 2)(masks, 0)
     library = ctypes.CDLL(None)
     if sys.platform == "darwin":
         return library, ctypes.byref(ctypes.c_char.in_dll(library, "_FE_DFL_ENV"))
@@ -33,7 +37,7 @@ def default_float_mode(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
         with np.errstate(all="ignore"):
-            if _is_default() or os.name != "posix":
+            if _is_default():
                 return function(*args, **kwargs)
             library, default = _c_library()
             saved = (ctypes.c_uint64 * 16)()

@@ -34,7 +34,7 @@ class Step(enum.IntEnum):
 def _ffi_version() -> tuple[int, ...]:
     """It must be known beforehand, because a refused handler stops JAX's whole CPU backend."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    text = header.read_text() if header.exists() else ""
+    text = header.read_text("utf-8") if header.exists() else ""
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
 
 
