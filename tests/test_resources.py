@@ -38,6 +38,7 @@ def calls(rounds):
         except fused_xent.LabelError:
             pass
 def held():
+    sys._clear_type_cache()  # It keeps up to 4096 names of attributes that were looked up.
     gc.collect()  # which also empties the free lists
     return status("Threads"), *map(sys.getrefcount, (x, y, w, x.dtype, y.dtype))
 calls(20)

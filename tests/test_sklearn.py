@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
 from sklearn.utils.estimator_checks import check_estimator
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from fused_xent import set_num_threads
 from fused_xent.sklearn import SoftmaxRegression
@@ -60,10 +60,12 @@ def test_check_estimator():
 def test_same_optimum_as_logistic_regression(name, options, weighted):
     X, y = data(name)
     weights = np.arange(len(y)) % 4 if weighted else None
-    ours, theirs = (
-        model(**options, **TIGHT).fit(X, y, weights)
-        for model in (SoftmaxRegression, LogisticRegression)
-    )
+    # Beside other tests, the spinning threads of the BLAS would slow these small fits down.
+    with threadpool_limits(1):
+        ours, theirs = (
+            model(**options, **TIGHT).fit(X, y, weights)
+            for model in (SoftmaxRegression, LogisticRegression)
+        )
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
     np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-3, strict=True)
     np.testing.assert_allclose(
