@@ -106,6 +106,7 @@ def test_a_call_that_the_patch_leaves_alone_compiles_whole():
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(tokens).logits, model(tokens).logits)
     model.eval()
+    torch.testing.assert_close(compiled(tokens).logits, model(tokens).logits)
     got, want = (call(tokens, labels=tokens) for call in (compiled, model))
     torch.testing.assert_close((got.loss, got.logits), (want.loss, want.logits))
 

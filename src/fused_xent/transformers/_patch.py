@@ -31,8 +31,10 @@ class _Settings:
 
     def changes(self, model: Module) -> bool:
         """Whether a call with labels differs from that of the unpatched model."""
-        has_options = self.loss.label_smoothing > 0 or self.loss.z_loss > 0
-        return self.is_on and (model.training or not self.eval_logits or has_options)
+        return self.is_on and (model.training or not self.eval_logits or self.loss != _DEFAULT.loss)
+
+
+_DEFAULT: Final = _Settings()
 
 
 def patch(
@@ -115,9 +117,8 @@ def _has_labels(model: Module, args: Any, kwargs: Any) -> bool:
 
 def _forward(model: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # A call that stays as it is compiles without a graph break. Format 1 has no settings yet.
-    settings = getattr(model, _SETTINGS, None)
-    changes = model.training if settings is None else settings.changes(model)
-    if not (changes and _has_labels(model, args, kwargs)):
+    settings = getattr(model, _SETTINGS, _DEFAULT)
+    if not (settings.changes(model) and _has_labels(model, args, kwargs)):
         return forward(*args, **kwargs)
     return _forward_with_labels(model, forward, args, kwargs)
 
