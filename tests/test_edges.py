@@ -89,11 +89,12 @@ def test_undefined_rows_are_nan_and_stay_in_their_row(xent, width, dtype, softca
     logits[1, 0], logits[2, -1], logits[3, width // 2], logits[4] = np.nan, -np.nan, np.inf, -np.inf
     logits[5], logits[6] = -np.inf, np.nan
     logits[5, 0] = np.nan
-    options = {"reduction": "none", "softcap": softcap, "extras": EXTRAS[:3]}
-    got, want = check(xent, logits, targets, **options), xent(clean, targets, **options)
-    assert np.isnan(got.loss[1:7]).all()
-    assert np.isnan(got.grad[1:7].astype(float)).all()
-    assert_same_bits(got.grad[[0, 7, 8]], want.grad[[0, 7, 8]])
+    for extras in (), EXTRAS[:3]:
+        options = {"reduction": "none", "softcap": softcap, "extras": extras}
+        got, want = check(xent, logits, targets, **options), xent(clean, targets, **options)
+        assert np.isnan(got.loss[1:7]).all()
+        assert np.isnan(got.grad[1:7].astype(float)).all()
+        assert_same_bits(got.grad[[0, 7, 8]], want.grad[[0, 7, 8]])
     assert np.isnan(check(xent, logits, targets, softcap=softcap).loss)
 
 
