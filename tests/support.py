@@ -75,10 +75,18 @@ def _split_off_specials(got, want):
     return np.where(special, 0, got), np.where(special, 0, want)
 
 
+def _exceeds(errors, sizes, relative, allowance):
+    """A bound that is NaN or infinite would let any value through."""
+    bound = relative * sizes + allowance
+    assert np.isfinite(bound).all(), f"the bound is not finite: {relative} and {allowance}"
+    assert np.shape(bound) == np.shape(errors)
+    return ~(errors <= bound)
+
+
 def assert_values_close(got, want, relative, allowance=0.0):
     got, want = _split_off_specials(got, want)
-    excess = np.abs(got - want) - relative * np.abs(want) - allowance
-    assert not (excess > 0).any(), f"got {got[excess > 0][:4]}, want {want[excess > 0][:4]}"
+    failed = _exceeds(np.abs(got - want), np.abs(want), relative, allowance)
+    assert not failed.any(), f"got {got[failed][:4]}, want {want[failed][:4]}"
 
 
 def _norms(matrix, axis):
@@ -96,7 +104,7 @@ def assert_rows_close(got, want, relative, allowance=0.0, axis=-1):
         spacing = np.maximum(np.abs(want) * float(info.eps), float(info.smallest_subnormal))
         error = np.maximum(error - spacing / 2, 0)
     errors, sizes = _norms(error, axis), _norms(want, axis)
-    failed = errors > relative * sizes + allowance
+    failed = _exceeds(errors, sizes, relative, allowance)
     assert not failed.any(), f"errors {errors[failed][:4]} in rows of norm {sizes[failed][:4]}"
 
 
@@ -187,7 +195,7 @@ def assert_linear_matches_reference(result, x, linear_weight, linear_bias, targe
     assert loss.dtype == loss_type(dtype)
     assert_values_close(loss, want.loss, allowed.relative, allowed.loss)
 
-    sizes = _norms(want.grad, -1)
+    sizes = _norms(np.nan_to_num(want.grad), -1)  # A row of NaN is compared by position.
     errors = allowed.relative * sizes + allowed.grad
     if dtype.itemsize == 2:
         # A product in a half type rounds its operand once, and its result once.
@@ -232,7 +240,9 @@ def _term_sizes(x, targets, options):
     }
     signed = any((w < 0).any() for w in weights.values())
     soft = np.shape(targets) == x.shape or options.get("label_smoothing") or options.get("z_loss")
-    if not (signed or soft):
+    divisor = abs(_divisor(x, targets, options))
+    # Without a denominator, the loss is NaN and the gradient exactly 0.
+    if not (signed or soft) or not divisor:
         return 0, 0, lse
 
     def losses(**changes):
@@ -240,7 +250,6 @@ def _term_sizes(x, targets, options):
         return fused_xent.cross_entropy(x, targets, **kept | changes, backend="numpy")
 
     positive = {name: np.abs(w) for name, w in weights.items()}
-    divisor = abs(_divisor(x, targets, options))
     rows = losses(**positive, reduction="none", normalizer=None)
     s = positive.get("sample_weight", np.ones(lse.shape)).reshape(lse.shape)
     z_loss = options.get("z_loss", 0)
