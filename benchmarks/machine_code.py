@@ -23,9 +23,11 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 CASES = {
-    "plain": {},
-    "smoothing and z-loss": {"label_smoothing": 0.1, "z_loss": 1e-4},
-    "softcap": {"softcap": 30.0},
+    "plain": (fused_xent.fused_softmax_xent, {}),
+    "smoothing": (fused_xent.fused_softmax_xent, {"label_smoothing": 0.1}),
+    "softcap": (fused_xent.fused_softmax_xent, {"softcap": 30.0}),
+    "KL": (fused_xent.fused_softmax_divergence, {"beta": 0}),
+    "Jensen-Shannon": (fused_xent.fused_softmax_divergence, {"beta": 0.5}),
 }
 
 
@@ -69,38 +71,31 @@ def disassemble(kernel: Any) -> Code:
     return Code([line.strip() for line in lines], registers, stack)
 
 
-def path_lengths(lines: list[str], at: int = 0) -> set[int]:
-    """How many instructions each way through the branches takes. There are no loops."""
-    count = 0
-    for number, line in enumerate(lines[at:], at + 1):
-        count += not line.endswith(":")
-        if line.startswith("EXIT"):
-            return {count}
-        if label := re.search(r"BRA.* `\((\S+)\)", line):
-            onward = path_lengths(lines, lines.index(f"{label[1]}:"))
-            onward |= path_lengths(lines, number) if line.startswith("@") else set()
-            return {count + length for length in onward}
-    raise ValueError("the code has no end")
+def loops(code: Code) -> list[list[str]]:
+    """The instructions of each loop, from a label to a branch back to it."""
+    lines, found = code.instructions, []
+    for end, line in enumerate(lines):
+        label = re.search(r"BRA.* `\((\S+)\)", line)
+        if label and (start := lines.index(f"{label[1]}:")) < end - 1:
+            found.append(lines[start + 1 : end + 1])
+    return found
 
 
 def main() -> None:
-    """Instructions are counted for each logit, of which a thread has 32."""
-    print("| | kernel | instructions | at a row's ends | registers | spills | 16-byte accesses |")
-    print("| --- | --- | --: | --: | --: | --: | --: |")
+    """Instructions are counted for each logit, over all branches of a sweep."""
+    print("| | instructions in each sweep | registers | spilled bytes |")
+    print("| --- | --: | --: | --: |")
     for classes in 128256, 50257:
-        logits, labels = torch.zeros(8, classes, dtype=torch.bfloat16), torch.zeros(8).long()
-        for name, options in CASES.items():
+        logits = torch.empty(128, classes, dtype=torch.bfloat16)
+        for name, (function, options) in CASES.items():
+            targets = logits if "beta" in options else torch.zeros(128).long()
             with compiling_for("sm_90") as kernels:
-                fused_xent.fused_softmax_xent(logits, labels, **options, backend="triton")
-            for kernel in kernels[0], kernels[-1]:
-                instructions, registers, spills = disassemble(kernel)
-                lengths = path_lengths(instructions)
-                wide = sum(bool(re.search(r"(LD|ST)G\S*\.128", line)) for line in instructions)
-                print(
-                    f"| {classes} classes, {name} | {kernel.name} | {min(lengths) / 32:.1f} "
-                    f"| {max(lengths) / 32:.1f} "
-                    f"| {registers} | {spills} | {wide} |"
-                )
+                function(logits, targets, **options, reduction="none", backend="triton")
+            code = disassemble(kernels[0])
+            tiling = next(v for v in kernels[0].src.constants.values() if hasattr(v, "lanes"))
+            counts = (f"{len(loop) / tiling.steps / tiling.vector:.0f}" for loop in loops(code))
+            cells = f"{classes} classes, {name}", ", ".join(counts), *map(str, code[1:])
+            print("|", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

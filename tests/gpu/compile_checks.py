@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 
 import fused_xent
-from fused_xent._backends import triton as backend
+from fused_xent._spec.divergence import Divergence
+from fused_xent.torch import _triton
+from fused_xent.torch._call import Targets, read_call
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from machine_code import compiling_for, disassemble
+from machine_code import compiling_for, disassemble, loops
 
 target = sys.argv[1]
 
@@ -29,21 +31,21 @@ def check_rows_and_numbers_do_not_compile_anew():
     for rows, number in (1, 0.25), (16, 1.0), (17, 0.5), (300, 1e-3):
         names = "label_smoothing", "temperature", "z_loss", "normalizer", "grad_scale"
         labels = torch.zeros(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
-        logits = torch.zeros(rows, 50257, dtype=torch.bfloat16)
+        logits = torch.zeros(rows, 5001, dtype=torch.bfloat16)
         found |= set(compile_call(logits, labels, **dict.fromkeys(names, number)))
-    assert sorted(kernel.name for kernel in found) == ["add_up", "finish", "measure", "write"]
+    assert sorted(kernel.name for kernel in found) == ["add_up", "cross_entropy"]
 
 
 def check_wide_rows_move_in_vectors_and_use_the_budgeted_instructions():
-    measure, finish, write = compile_call(torch.zeros(2, 50257, dtype=torch.bfloat16))
+    (kernel,) = compile_call(torch.empty(128, 50257, dtype=torch.bfloat16), reduction="none")
     if "gfx" in target:
         return
-    for kernel, accesses in (measure, ["LDG"]), (write, ["LDG", "STG"]):
-        code = disassemble(kernel)
-        assert code.spilled_bytes == 0
-        for access in accesses:
-            assert len(re.findall(rf"{access}\S*\.128", " ".join(code.instructions))) == 4
-    text = " ".join(kernel.asm["ptx"] for kernel in (measure, finish, write))
+    code, text = disassemble(kernel), kernel.asm["ptx"]
+    assert code.spilled_bytes == 0
+    # Each thread takes four vectors at a time, reads them twice, and reduces them on its own.
+    for access, count in ("LDG", 8), ("STG", 4):
+        assert len(re.findall(rf"{access}\S*\.128", " ".join(code.instructions))) == count
+    assert not any(line.startswith(("SHFL", "BAR")) for loop in loops(code) for line in loop)
     assert set(re.findall(r"(\w+)\.approx", text)) <= {"ex2", "rcp"}
     assert target == "sm_75" or "cvt.rn.bf16" in text
 
@@ -62,14 +64,14 @@ def check_every_branch_of_the_kernels():
     compile_call(x, x, fused_xent.divergence)
     for function in fused_xent.softmax, fused_xent.log_softmax, fused_xent.logsumexp:
         compile_call(ones(2, 3), -1, function)
-    with compiling_for(target) as kernels:
-        problem = backend.Problem(ones(2, 3), backend.CrossEntropy(), probabilities=ones(2, 3))
-        stages, number = backend.Stages(problem), ones((), dtype=torch.float64)
-        found = stages.merge(ones(7, 2, 3))
-        kept = stages.finish(found, False, number)[1]
-        for upstream in number, ones(2):
-            stages.write(kept, False, ones(2, 3), upstream)
-    assert [kernel.name for kernel in kernels] == ["merge", "finish", "write", "write"]
+    assert len(compile_call(x, label_smoothing=0.1)) == 3  # Few long rows take the stages apart.
+    with compiling_for(target):
+        for reduction, upstream in ("mean", ones(())), ("none", ones(2)):
+            given = ones(2, 3), Targets(ones(2, 3)), read_call(-1, reduction, None)
+            _triton.write(*given, _triton.evaluate(*given, keeps=True)[1], ones(2, 3), upstream)
+        kept = _triton.room_for_divergence(x, x, Divergence())
+        for grad in None, x:
+            _triton.diverge(x, x, ones(2), Divergence(), grad, ones(()), kept)
 
 
 check_rows_and_numbers_do_not_compile_anew()

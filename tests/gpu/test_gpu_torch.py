@@ -55,6 +55,20 @@ def on(device, way):
     return run
 
 
+def record_launches(monkeypatch):
+    """Returns a list that gets what each launch starts from."""
+    from fused_xent._backends.triton.launch import Launch
+
+    launches, launch = [], Launch.__call__
+
+    def record(self, **given):
+        launches.append(self._values[self._places["SOURCE"]] if "SOURCE" in self._places else None)
+        launch(self, **given)
+
+    monkeypatch.setattr(Launch, "__call__", record)
+    return launches
+
+
 def seeds(device):
     return range(40 if _triton.serves(torch.device(device)) else 600)
 
@@ -129,16 +143,13 @@ def test_a_bad_label_gives_nan(accelerator):
 
 @pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
 def test_the_backward_pass_only_writes(accelerator, monkeypatch):
-    from fused_xent._backends import triton as backend
-
-    launches, launch = [], backend._launch
-    monkeypatch.setattr(backend, "_launch", lambda k, *a: (launches.append(k), launch(k, *a)))
+    launches = record_launches(monkeypatch)
     x, y = problem(accelerator)
     for function in cross_entropy, torch.compile(cross_entropy, backend="aot_eager"):
         loss = function(x, y)
         launches.clear()
         loss.backward()
-        assert launches == [backend.write.write]
+        assert launches == ["coefficients"]
 
 
 @pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
@@ -325,14 +336,12 @@ def test_the_lowest_finite_logit_under_a_temperature(accelerator, weight):
 
 
 def test_vectors_of_wider_targets_stay_within_their_aligned_bytes(device):
-    from fused_xent._backends.triton.geometry import describe
+    from fused_xent._backends.triton.geometry import describe, outline
 
     logits, memory = torch.zeros(1, 68, device=device).bfloat16(), torch.zeros(80, device=device)
     for offset, width in (0, 4), (4, 1), (8, 4):
-        tiles = describe(16, True, logits=logits, probabilities=memory[None, offset : offset + 68])[
-            1
-        ]
-        assert tiles["PROBABILITIES_VECTOR"] == width
+        matrices = {"logits": outline(logits), "other": outline(memory[None, offset:][:, :68])}
+        assert describe(matrices, 16, True).tiling.other_vector == width
 
 
 @pytest.mark.hardware

@@ -13,6 +13,7 @@ from random_problems import check_random_problem, hard_problem, seeded
 from support import (
     EXTRAS,
     FLOAT_TYPES,
+    assert_matches_reference,
     assert_rows_close,
     assert_same_bits,
     assert_values_close,
@@ -131,8 +132,9 @@ def test_a_bad_label_gives_a_nan_row(xent, label):
 
 
 def test_a_row_of_more_pieces_than_one_merge_takes(xent, monkeypatch):
-    monkeypatch.setattr("fused_xent._backends.triton._MERGED", 2)
-    logits, labels = batch(2, 5 * 2048 + 3)
+    monkeypatch.setattr("fused_xent._backends.triton.plan._MERGED", 2)
+    monkeypatch.setattr("fused_xent._backends.triton.plan._LONGEST_SPAN", 1)
+    logits, labels = batch(2, 5 * 4096 + 3)
     check(xent, logits, soft_targets(logits.shape), extras=EXTRAS)
     check(xent, logits, labels, label_smoothing=0.1)
 
@@ -158,3 +160,48 @@ def test_softmax_and_its_relatives(device, dtype, axis):
         got = fused_xent.logsumexp(tensor, axis, keepdims=keepdims, backend="triton").cpu()
         want = fused_xent.logsumexp(exact, axis, keepdims=keepdims, backend="numpy")
         assert_values_close(got.numpy(), want, bounds(dtype)[0], bounds(dtype)[0])
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("rows", "classes", "order"), [(1, 2**24, "C"), (256, 2**15, "F"), (128, 2**19, "C")]
+)
+def test_long_sums(xent, dtype, rows, classes, order):
+    test_accuracy.test_long_sums_of_equal_terms_do_not_drift(xent, dtype, rows, classes, order)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[1:], ids=str)
+@pytest.mark.parametrize("width", [5000, 50257, 131072])
+def test_a_full_device_in_place(xent, diverge, dtype, width):
+    """Only here do programs run at once, and take long rows through all stages."""
+    logits, labels = batch(2**23 // width + 130, width, dtype)
+    logits[1] = np.linspace(-80, 0, width)  # Each thread's maximum rises with every piece.
+    labels[:3] = -100, width - 1, logits[2].argmax()
+    weight, some = soft_targets(width).astype("f4"), slice(None, 12)
+    for options in {}, {"label_smoothing": 0.1, "weight": weight, "softcap": 30}:
+        copy, options = logits.copy(), options | {"reduction": "none"}
+        apart, in_place = xent(logits, labels, **options), xent(copy, labels, out=copy, **options)
+        assert_same_bits(in_place.grad, apart.grad)
+        part = fused_xent.Result((apart.loss[some], apart.grad[some]))
+        assert_matches_reference(part, logits[some], labels[some], **options)
+    copy, teacher = logits.copy(), logits[::-1].copy()
+    apart, in_place = (
+        diverge(logits, teacher, reduction="sum"),
+        diverge(copy, teacher, reduction="sum", out=copy),
+    )
+    assert_same_bits(in_place.grad, apart.grad)
+    want = fused_xent.fused_softmax_divergence(
+        logits[some].astype(float), teacher[some], reduction="sum"
+    )
+    assert_rows_close(apart.grad[some], want.grad, bounds(dtype)[0])
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("cap", [30.0, 1.0, 0.7, 50.0, 15.9])
+def test_the_softcap_on_the_approximate_instructions(xent, cap):
+    x = cap * np.random.default_rng(0).normal(0, 1.5, (2**21, 1)).astype("f4")
+    got = xent(x, np.zeros(len(x), int), softcap=cap, extras=["logsumexp"]).logsumexp
+    errors = abs(got - cap * np.tanh(x[:, 0].astype(float) / cap)) / np.spacing(abs(got))
+    assert errors.max() <= 4

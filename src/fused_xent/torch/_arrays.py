@@ -102,10 +102,7 @@ class Arrays:
     ) -> Result:
         call, scale = self._call(loss, axis, reduction, normalizer), self._scale(grad_scale)
         grad = torch.empty_like(self._x) if out is None else self._check_out(out)
-        value, kept, found = _triton.evaluate(self._x, self._targets, call, extras)
-        if "hessian" in extras:
-            found["hessian"] = torch.empty_like(self._x)
-        _triton.write(self._x, self._targets, call, kept, grad, scale, found.get("hessian"))
+        value, _, found = _triton.evaluate(self._x, self._targets, call, grad, scale, extras=extras)
         return self._result(value, grad, out, found)
 
     @torch.compiler.disable
@@ -189,18 +186,21 @@ def _join_classes(name: str, x: Tensor, axis: Axis) -> tuple[Tensor, list[int], 
 def normalise(given: Data, axis: Axis, form: SoftmaxForm) -> Data:
     x = _read_logits("x", given)
     rows, order, _ = _join_classes("x", x, axis)
-    stages, out = _triton.stages(rows, None, _NO_OPTIONS, form=form), torch.empty_like(rows)
-    stages.write(stages.finish(stages.measure(), per_row=True)[1], True, out)
+    out = torch.empty_like(rows)
+    _triton.evaluate(rows, None, _NO_OPTIONS, out, form=form)
     out = out.reshape([x.shape[i] for i in order]).permute(np.argsort(order).tolist())
     return in_library_of(given, out)
+
+
+def _extra(rows: Tensor, name: str, form: str) -> Tensor:
+    return _triton.evaluate(rows, None, _NO_OPTIONS, extras=(name,), form=form)[2][name]
 
 
 @torch.compiler.disable
 def logsumexp(given: Data, axis: Axis, keepdims: bool) -> Data:
     x = _read_logits("x", given)
     rows, _, axes = _join_classes("x", x, axis)
-    stages = _triton.stages(rows, None, _NO_OPTIONS, ("logsumexp",), "logsumexp")
-    found = stages.finish(stages.measure(), per_row=True)[2]["logsumexp"]
+    found = _extra(rows, "logsumexp", "logsumexp")
     shape = [1 if i in axes else length for i, length in enumerate(x.shape)]
     return in_library_of(given, found.reshape(shape) if keepdims else found)
 
@@ -210,6 +210,5 @@ def entropy(given: Data, axis: Axis, unit: float) -> Data:
     """A negative value cannot raise without stalling the device, so it gives NaN."""
     p = _read_logits("p", given)
     logits = _join_classes("p", p, axis)[0].to(torch.float64, copy=True)
-    stages = _triton.stages(logits.log_(), None, _NO_OPTIONS, ("entropy",), "softmax")
-    nats = stages.finish(stages.measure(), per_row=True)[2]["entropy"]
+    nats = _extra(logits.log_(), "entropy", "softmax")
     return in_library_of(given, (nats / unit).to(loss_type(p)))

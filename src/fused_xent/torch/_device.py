@@ -20,14 +20,30 @@ def has_triton(logits: Tensor, call: Call) -> bool:
 
 
 def evaluate(
-    logits: Tensor, targets: Targets, call: Call, with_entropy: bool
+    logits: Tensor,
+    targets: Targets,
+    call: Call,
+    grad: Tensor | None = None,
+    upstream: Tensor | float = 1.0,
+    with_entropy: bool = False,
 ) -> tuple[Tensor, Tensor | None, Kept]:
+    """Either fill `grad`, or return what `write` needs for that."""
     if has_triton(logits, call):
-        loss, kept, extras = _triton.evaluate(logits, targets, call, ("entropy",) * with_entropy)
+        loss, kept, extras = _triton.evaluate(
+            logits,
+            targets,
+            call,
+            grad,
+            upstream,
+            extras=("entropy",) * with_entropy,
+            keeps=grad is None,
+        )
         return loss, extras.get("entropy"), [kept]
     with torch.no_grad(), _private.without_autocast():
         entropy = _formulas.entropy(logits, targets, call).contiguous() if with_entropy else None
         loss, saved = _operations.evaluate(logits, targets, call)
+        if grad is not None:
+            _operations.write(logits, call, saved, grad, upstream)
         return loss, entropy, saved
 
 
@@ -37,9 +53,10 @@ def write(
     on_triton = has_triton(logits, call)
     # An operator passes on the one tensor that Triton keeps, and nothing of torch operations.
     if len(kept) < (1 if on_triton else 2):
-        kept = evaluate(logits, targets, call, False)[2]
-    if on_triton:
+        evaluate(logits, targets, call, grad, upstream)
+    elif on_triton:
         assert kept[0] is not None
-        return _triton.write(logits, targets, call, kept[0], grad, upstream)
-    with torch.no_grad(), _private.without_autocast():
-        return _operations.write(logits, call, kept, grad, upstream)
+        _triton.write(logits, targets, call, kept[0], grad, upstream)
+    else:
+        with torch.no_grad(), _private.without_autocast():
+            _operations.write(logits, call, kept, grad, upstream)

@@ -39,10 +39,7 @@ def evaluate(
     if call.unread:
         call = call.read(all_devices=logits.is_cpu)
     if not logits.is_cpu:
-        results = _device.evaluate(logits, targets, call, with_entropy)
-        if grad is not None:
-            _device.write(logits, targets, call, results[2], grad, scale)
-        return results
+        return _device.evaluate(logits, targets, call, grad, scale, with_entropy)
     if call.group is None and not with_entropy:
         target, weight, sample_weight = targets
         count = min(threads.count, torch.get_num_threads())

@@ -4,7 +4,7 @@ import functools
 import importlib
 import warnings
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,8 @@ from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.divergence import Divergence
 from fused_xent._spec.reduction import SUM
 from fused_xent.torch import _private
-from fused_xent.torch._call import Call, Targets
+from fused_xent.torch._call import Call, Targets, loss_type
 from fused_xent.torch._collectives import all_gather
-
-if TYPE_CHECKING:
-    from fused_xent._backends.triton import Stages
 
 
 @functools.cache
@@ -70,47 +67,73 @@ def _as_floats(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32 if tensor.itemsize < 4 else torch.float64)
 
 
-def stages(
-    logits: Tensor,
-    targets: Targets | None,
-    call: Call,
-    extras: tuple[str, ...] = (),
-    form: str = "loss",
-) -> "Stages":
-    axes, given = Axes("input", tuple(logits.shape), call.axis), dict[str, object]()
-    if targets is not None:
-        target = _on_device("target", targets.target, logits)
-        if targets.check_shapes(
-            axes, axes.classes if call.shard is None else call.shard.all_classes
-        ):
-            labels = target.double() if target.is_floating_point() else target.long()
-            given["labels"] = labels.contiguous()
-            is_unsigned = not target.dtype.is_signed
-            given["ignore_index"] = as_int64_label(call.loss.ignore_index, is_unsigned)
-        else:
-            call.loss.check_probability_targets()
-            given["probabilities"] = _as_floats(target).movedim(call.axis, -1)
-        for name in "weight", "sample_weight":
-            if (weights := getattr(targets, name)) is not None:
-                weights = _as_floats(_on_device(name, weights, logits))
-                given[name] = (weights.float() if weights.itemsize < 4 else weights).contiguous()
-    matrix = logits.resolve_neg().movedim(call.axis, -1)
-    problem = _backend().Problem(matrix, call.loss, shard=call.shard, form=form, extras=extras)
-    return _backend().Stages(problem._replace(**given))  # type: ignore[no-any-return]
+def _classes_last(tensor: Tensor | None, axis: int) -> Tensor | None:
+    return tensor if tensor is None or axis in (-1, tensor.ndim - 1) else tensor.movedim(axis, -1)
+
+
+def _read_targets(
+    logits: Tensor, targets: Targets, call: Call
+) -> tuple[dict[str, Any], int | None]:
+    """Return the backend's operands, and `ignore_index` as it compares with the labels."""
+    axes, index = Axes("input", tuple(logits.shape), call.axis), None
+    target, given = _on_device("target", targets.target, logits), dict[str, Any]()
+    if targets.check_shapes(axes, axes.classes if call.shard is None else call.shard.all_classes):
+        index = as_int64_label(call.loss.ignore_index, not target.dtype.is_signed)
+        if target.dtype not in (torch.int64, torch.int32):
+            target = target.double() if target.is_floating_point() else target.long()
+        given["labels"] = target.contiguous()
+    else:
+        call.loss.check_probability_targets()
+        given["other"] = _classes_last(_as_floats(target), call.axis)
+    for name in "weight", "sample_weight":
+        if (weights := getattr(targets, name)) is not None:
+            weights = _as_floats(_on_device(name, weights, logits))
+            given[name] = (weights.float() if weights.itemsize < 4 else weights).contiguous()
+    return given, index
+
+
+def _split_upstream(upstream: Tensor | float, logits: Tensor) -> tuple[dict[str, Tensor], float]:
+    """A kernel takes it as a number, as a tensor of one, or as one for each row."""
+    if not isinstance(upstream, Tensor):
+        return {}, upstream
+    name = "row_upstream" if upstream.ndim else "upstream"
+    return {name: upstream.resolve_neg().to(logits.device).contiguous()}, 1.0
 
 
 def evaluate(
-    logits: Tensor, targets: Targets, call: Call, extras: tuple[str, ...] = ()
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Return the loss, what `write` needs, and the extras."""
-    own = stages(logits, targets, call, extras)
-    found = own.measure()
-    if call.group is not None:
-        found = all_gather(own.merge(found)[..., 0], call.group).movedim(0, -1).contiguous()
-    divisor: Tensor | float | None = call.reduction.divisor
+    logits: Tensor,
+    targets: Targets | None,
+    call: Call,
+    grad: Tensor | None = None,
+    upstream: Tensor | float = 1.0,
+    *,
+    extras: tuple[str, ...] = (),
+    keeps: bool = False,
+    form: str = "loss",
+) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
+    """Return the loss, what `write` needs if the call `keeps` that, and the extras."""
+    backend, divisor = _backend(), call.reduction.divisor
+    given, index = ({}, None) if targets is None else _read_targets(logits, targets, call)
+    factors, scale = _split_upstream(upstream, logits)
+    hessian = torch.empty_like(logits) if "hessian" in extras else None
     if "normalizer" in call.unread:
-        divisor = call.unread["normalizer"].to(logits.device, torch.float64)
-    return own.finish(found, call.reduction.per_row, divisor)
+        given["normalizer"] = call.unread["normalizer"].resolve_neg().to(logits.device)
+    operands = backend.Operands(
+        _classes_last(logits.resolve_neg(), call.axis),
+        out=_classes_last(grad, call.axis),
+        hessian=_classes_last(hessian, call.axis),
+        **given,
+        **factors,
+    )
+    per_row = call.reduction.per_row
+    settings = backend.Settings(
+        call.loss, per_row, divisor is None, keeps, index, call.shard, form, extras
+    )
+    gather = None if (group := call.group) is None else lambda own: all_gather(own, group)
+    loss, kept, found = backend.evaluate(
+        operands, settings, 1.0 if divisor is None else divisor, scale, gather
+    )
+    return loss, kept, found if hessian is None else found | {"hessian": hessian}
 
 
 def write(
@@ -120,13 +143,16 @@ def write(
     kept: Tensor,
     grad: Tensor,
     upstream: Tensor | float,
-    hessian: Tensor | None = None,
 ) -> None:
-    if isinstance(upstream, Tensor):
-        upstream = upstream.resolve_neg().to(logits.device).contiguous()
-    hessian = None if hessian is None else hessian.movedim(call.axis, -1)
-    out, per_row = grad.movedim(call.axis, -1), call.reduction.per_row
-    stages(logits, targets, call).write(kept, per_row, out, upstream, hessian)
+    backend, (given, index) = _backend(), _read_targets(logits, targets, call)
+    factors, scale = _split_upstream(upstream, logits)
+    x, out = _classes_last(logits.resolve_neg(), call.axis), _classes_last(grad, call.axis)
+    settings = backend.Settings(call.loss, call.reduction.per_row, False, False, index, call.shard)
+    backend.write(backend.Operands(x, out=out, **given, **factors), settings, kept, scale)
+
+
+def room_for_divergence(logits: Tensor, teacher: Tensor, loss: Divergence) -> Tensor:
+    return _backend().room_for_rows(logits, teacher, loss)  # type: ignore[no-any-return]
 
 
 def diverge(
@@ -136,11 +162,23 @@ def diverge(
     loss: Divergence,
     grad: Tensor | None,
     upstream: Tensor | float = 1.0,
+    kept: Tensor | None = None,
 ) -> Tensor:
-    """For classes on the last axis."""
-    operands = (
-        logits.resolve_neg(),
-        _on_device("teacher", teacher, logits),
-        scale.double().contiguous(),
+    """Return the scaled losses, for classes on the last axis.
+
+    A call without `grad` fills `kept`. One with both finds the gradient from it, and no losses.
+    """
+    scale, (factors, factor) = scale.double().contiguous(), _split_upstream(upstream, logits)
+    losses = torch.empty_like(scale, dtype=loss_type(logits))
+    _backend().diverge(
+        loss,
+        factor,
+        logits=logits.resolve_neg(),
+        other=_on_device("teacher", teacher, logits),
+        out=grad,
+        row_scale=scale,
+        row_loss=losses if grad is None or kept is None else None,
+        kept=kept,
+        **factors,
     )
-    return _backend().diverge(*operands, loss, grad, upstream)  # type: ignore[no-any-return]
+    return losses

@@ -6,9 +6,9 @@ The interpreter computes each function with NumPy, and a GPU does not. In float3
   log2(e) and round again, which with a temperature can pass the bound of 1e-5 near -87.
 - `div.full` for a quotient, within 2 ulp. A row's results pass through at most three.
 - A polynomial for log, within 1 ulp, and not `lg2.approx`, whose error near 1 is absolute.
-- `rsqrt.approx` and a step of Newton's method in the softcap. `tanh.approx` has only 11 bits.
+- `rsqrt.approx`, within 2 ulp, for a small part of the softcap. `tanh.approx` has only 11 bits.
 
-With the sums, these take under 2e-6. Rounding z - max takes up to 5.2e-6, and `quick_exp` 2.7e-6.
+With the sums, these take under 2e-6. Rounding z - max takes up to 5.2e-6, and a quick `exp` 2.7e-6.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ INFINITY = constexpr(float("inf"))
 
 
 class Unit(NamedTuple):
-    """high + low is unit * ln 2, and rate is its reciprocal."""
+    """high + low is unit * ln 2, and rate is its reciprocal. They are float64."""
 
     rate: tensor
     high: tensor
@@ -37,8 +37,27 @@ def number(value: tensor, dtype: constexpr) -> tensor:
 
 
 @triton.jit
-def make_unit(rate: tensor, high: tensor, low: tensor, dtype: constexpr) -> Unit:
-    return Unit(number(rate, dtype), number(high, dtype), number(low, dtype))
+def make_unit(rate: tensor, high: tensor, low: tensor) -> Unit:
+    return Unit(number(rate, tl.float64), number(high, tl.float64), number(low, tl.float64))
+
+
+@triton.jit
+def lowest_like(x: tensor) -> tensor:
+    """A maximum starts from this, so that it is finite if all are -inf, and hides a NaN."""
+    LOWEST: constexpr = -3.4028234663852886e38 if x.dtype == tl.float32 else -1.7976931348623157e308
+    return tl.full(x.shape, LOWEST, x.dtype)
+
+
+@triton.jit
+def larger(known: tensor, x: tensor) -> tensor:
+    """A NaN in `x` does not show. The interpreter's maximum would pass it on."""
+    return tl.where(x > known, x, known)
+
+
+@triton.jit
+def product(mass: tensor, gap: tensor) -> tensor:
+    """No mass on a masked class costs nothing."""
+    return tl.where(mass == 0, 0, mass * gap)
 
 
 @triton.jit
@@ -85,27 +104,29 @@ def _reduce(x: tensor, unit: Unit) -> tuple[tensor, tensor]:
     BITS: constexpr = tl.int32 if x.dtype == tl.float32 else tl.int64
     # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
     shifter = number(1.5 * 2**MANTISSA + BIAS, x.dtype)
-    x = tl.maximum(x, -BIAS * unit.high, propagate_nan=tl.PropagateNan.ALL)
-    rounded = tl.fma(x, unit.rate, shifter)
+    rate, high, low = unit.rate.to(x.dtype), unit.high.to(x.dtype), unit.low.to(x.dtype)
+    x = tl.maximum(x, -BIAS * high, propagate_nan=tl.PropagateNan.ALL)
+    rounded = tl.fma(x, rate, shifter)
     minus_n = shifter - rounded
     power = (rounded.to(BITS, bitcast=True) << MANTISSA).to(x.dtype, bitcast=True)
-    return tl.fma(minus_n, unit.low, tl.fma(minus_n, unit.high, x)) * unit.rate, power
+    return tl.fma(minus_n, low, tl.fma(minus_n, high, x)) * rate, power
 
 
 @triton.jit
-def exp(x: tensor, unit: Unit) -> tensor:
-    """exp(x / unit) for x <= 0. It is 1 at 0, 0 where it would be subnormal, and NaN for NaN."""
-    f, power = _reduce(x, unit)
-    return tl.exp2(f) * power
+def exp(x: tensor, unit: Unit, QUICK: constexpr = False) -> tensor:
+    """exp(x / unit) for x <= 0. It is 1 at 0, 0 where it would be subnormal, and NaN for NaN.
 
-
-@triton.jit
-def quick_exp(x: tensor, rate: tensor) -> tensor:
-    """As `exp`, in a third of the instructions, which half types need to keep up with memory."""
-    # The low part is positive, so that -inf stays -inf.
-    high = number(rate, tl.float32) * (1 - 2.0**-16)
-    low = (number(rate, tl.float64) - high.to(tl.float64)).to(tl.float32)
-    return tl.exp2(_fused(x, high, x * low))
+    The QUICK form has a third of the instructions, which half types need to keep up with memory.
+    """
+    if QUICK:
+        # The low part is positive, so that -inf stays -inf.
+        high = unit.rate.to(tl.float32) * (1 - 2.0**-16)
+        low = (unit.rate - high.to(tl.float64)).to(tl.float32)
+        result = tl.exp2(_fused(x, high, x * low))
+    else:
+        f, power = _reduce(x, unit)
+        result = tl.exp2(f) * power
+    return result
 
 
 @triton.jit
@@ -144,7 +165,7 @@ def _taylor(k: int, rate: float) -> float:
 
 
 @triton.jit
-def exp_and_minus_1(x: tensor, unit: Unit) -> tuple[tensor, tensor]:
+def _exp_and_minus_1(x: tensor, unit: Unit) -> tuple[tensor, tensor]:
     """As `exp`, and that minus 1, which is relatively exact too."""
     f, power = _reduce(x, unit)
     part = _exp2_minus_1(f)
@@ -161,19 +182,33 @@ def excess(x: tensor, expm1: tensor) -> tensor:
     return tl.where(tl.abs(x) < 0.5, series * x * x, expm1 - x)
 
 
+@triton.constexpr_function
+def _tanh_coefficient(k: int) -> float:
+    """Of u^(2k + 3), in the polynomial nearest to tanh(u) up to 1: within a relative 5e-9."""
+    first = -0.33333295583724976, 0.13332344591617584, -0.05387980118393898, 0.021486656740307808
+    return (*first, -0.007946104742586613, 0.002301363041624427, -0.00035845153615809977)[k]
+
+
 @triton.jit
 def softcap(x: tensor, cap: tensor, half_cap: Unit) -> tuple[tensor, tensor]:
     """cap * tanh(x / cap) and its slope. Infinities pass through with slope 1."""
-    size = tl.abs(x)
-    decay, decay_minus_1 = exp_and_minus_1(-size, half_cap)
-    total = decay_minus_1 + 2
+    size, limit = tl.abs(x), number(cap, x.dtype)
+    unchanged = size == INFINITY
     if x.dtype == tl.float32:
-        # This is both shorter and more exact than the GPU's quotient.
-        root = tl.rsqrt(total)
-        inverse = root * root
-        inverse = _fused(_fused(-total, inverse, number(1, x.dtype)), inverse, inverse)
+        decay = exp(-size, half_cap, True)
+        inverse = tl.rsqrt((1 + decay) * (1 + decay))  # A quotient takes twice the instructions.
+        share = decay * inverse
+        sign = x.to(tl.int32, bitcast=True) & -(2**31)
+        far = _fused(share, -2 * limit, limit).to(tl.int32, bitcast=True) | sign
+        u = x * (half_cap.rate * number(LN2 / 2, tl.float64)).to(x.dtype)
+        series = number(_tanh_coefficient(6), x.dtype)
+        for k in tl.static_range(5, -1, -1):
+            series = _fused(series, u * u, number(_tanh_coefficient(k), x.dtype))
+        near = _fused(u * u * series, x, x)
+        capped = tl.where(size < limit, near, far.to(x.dtype, bitcast=True))
     else:
-        inverse = 1 / total
-    capped = decay_minus_1 * inverse * tl.where(x < 0, cap, -cap)
-    unchanged = (size == INFINITY) | (size < cap * 2.0**-27)
-    return tl.where(unchanged, x, capped), tl.where(unchanged, 1, decay * 4 * inverse * inverse)
+        decay, decay_minus_1 = _exp_and_minus_1(-size, half_cap)
+        inverse = 1 / (decay_minus_1 + 2)
+        share, capped = decay * inverse, decay_minus_1 * inverse * tl.where(x < 0, limit, -limit)
+        unchanged |= size < limit * 2.0**-27
+    return tl.where(unchanged, x, capped), tl.where(unchanged, 1, 4 * share * inverse)

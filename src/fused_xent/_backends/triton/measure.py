@@ -1,161 +1,98 @@
-"""The measure stage: each program reduces one piece of some rows against its own maximum.
-
-No program loops, so no sum is long, and a few long rows make as many programs as many short ones.
-"""
+"""The measure stage: each thread follows the maximum of its own classes, and sums against that."""
 
 import triton
 import triton.language as tl
-from triton.language import constexpr, float64, tensor
+from triton.language import constexpr, tensor
 
-from fused_xent._backends.triton import tiles
+from fused_xent._backends.triton import operands, statistics, tiles
 from fused_xent._backends.triton.arithmetic import (
     INFINITY,
-    Unit,
     exp,
-    make_unit,
+    larger,
     number,
-    quick_exp,
+    product,
     softcap,
     widen,
 )
-from fused_xent._backends.triton.statistics import (
-    LONE,
-    Statistics,
-    finite_max,
-    product,
-    save,
-    total,
-)
+from fused_xent._backends.triton.operands import Operands, Options
+from fused_xent._backends.triton.statistics import Statistics
+from fused_xent._backends.triton.tiles import Tile, own_max, own_sum
 
 
 @triton.jit
-def _sums(
+def _add_tile(
+    found: Statistics,
     z: tensor,
-    inside: tensor,
-    unit: Unit,
-    rate: tensor,
-    even_mass: tensor,
-    AXIS: constexpr,
-    QUICK: constexpr,
-    FORM: constexpr,
-) -> tuple[tensor, tensor, tensor, tensor]:
-    """Return max, rest, spread, and the gap of a mass that is the same on every class."""
-    if inside is not None:
-        z = tl.where(inside, z, -INFINITY)
-    top = finite_max(z, AXIS)
+    tile: Tile,
+    given: Operands,
+    options: Options,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> Statistics:
+    T: constexpr = WORK.dtype
+    top = larger(found.max, own_max(z))
+    found = statistics.raise_max(found, top, options.temperature, WORK)
     shifted = z - top
-    if FORM == "logsumexp":  # This has a limit at +inf, where the softmax has none.
+    if WORK.form == "logsumexp":  # This has a limit at +inf, where the softmax has none.
         shifted = tl.where(z == top, 0, shifted)
-    e = quick_exp(shifted, rate) if QUICK else exp(shifted, unit)
-    # Beside a top class that is alone, the others would vanish in a sum with it.
-    rest, others = total(e, AXIS) - 1, total(tl.where(shifted == 0, 0, e), AXIS)
-    rest = tl.where((rest >= 0) & (rest < LONE), others, rest)
-    spread = -total(product(e, shifted), AXIS)
-    if inside is not None:
-        shifted = tl.where(inside, shifted, 0)
-    return top, rest, spread, total(shifted * -even_mass, AXIS)
+    e = exp(shifted, options.temperature, WORK.is_quick)
+    total = found.total + own_sum(e)
+    below_top = found.below_top + own_sum(tl.where(shifted == 0, 0, e))
+    spread, gap = found.spread, found.gap
+    pivot_mass, other_mass = found.pivot_mass, found.other_mass
+    if WORK.has_entropy:
+        spread -= own_sum(product(e, shifted))
 
-
-@tiles.kernel
-def measure(
-    statistics: tensor,
-    logits: tensor,
-    logits_outer: tensor,
-    logits_inner: tensor,
-    logits_step: tensor,
-    probabilities: tensor,
-    probabilities_outer: tensor,
-    probabilities_inner: tensor,
-    probabilities_step: tensor,
-    labels: tensor,
-    sample_weight: tensor,
-    weight: tensor,
-    rows: tensor,
-    inner: tensor,
-    classes: tensor,
-    first_class: tensor,
-    all_classes: tensor,
-    ignore_index: tensor,
-    pieces: tensor,
-    rate: float64,
-    high: float64,
-    low: float64,
-    cap: float64,
-    cap_rate: float64,
-    cap_high: float64,
-    cap_low: float64,
-    keep: float64,
-    share: float64,
-    T: constexpr,
-    ROWS: constexpr,
-    CLASSES: constexpr,
-    AXIS: constexpr,
-    VECTOR: constexpr,
-    RAGGED: constexpr,
-    PROBABILITIES_VECTOR: constexpr,
-    QUICK: constexpr,
-    SOFTCAP: constexpr,
-    MASS: constexpr,
-    FIELDS: constexpr,
-    ENTROPY: constexpr,
-    FORM: constexpr,
-) -> None:
-    row, piece = tiles.find_rows(pieces, ROWS, AXIS)
-    label, row_weight = tiles.read_rows(row, rows, labels, sample_weight, ignore_index, all_classes)
-    counted = row_weight != 0
-    start = tiles.row_start(row, rows, inner, logits_outer, logits_inner)
-    tile = tiles.place(start, piece, classes, CLASSES, AXIS, VECTOR, RAGGED)
-    z = tiles.load(logits, start, logits_step, tile, counted, VECTOR, T)
-
-    # The label's logit is read here, a launch before any program can overwrite it in place.
-    own = label - first_class
-    at_label = tiles.label_offset(own, tile.first, CLASSES)
-    has_label = (at_label >= 0) & (own >= 0) & (own < classes)
-    step = 1 if logits_step is None else logits_step
-    label_logit = widen(tl.load(logits + start + own * step, has_label), T)
-    if SOFTCAP:
-        half_cap = make_unit(cap_rate, cap_high, cap_low, T)
-        z = softcap(z, number(cap, T), half_cap)[0]
-        label_logit = softcap(label_logit, number(cap, T), half_cap)[0]
-    label_logit = tl.where(has_label, label_logit, -INFINITY)
-
-    unit, even_mass = make_unit(rate, high, low, T), number(share, T)
-    if tiles.has_edge(piece, pieces, RAGGED):
-        sums = _sums(z, tile.inside, unit, rate, even_mass, AXIS, QUICK, FORM)
-    else:
-        sums = _sums(z, None, unit, rate, even_mass, AXIS, QUICK, FORM)
-    top, rest, spread, gap = sums  # The compiler drops those that are not saved.
-    pivot_mass, other_mass = tl.zeros_like(top), tl.zeros_like(top)
-    q = None
-    if probabilities is not None:
-        begin = tiles.row_start(row, rows, inner, probabilities_outer, probabilities_inner)
-        q = tiles.load(
-            probabilities, begin, probabilities_step, tile, counted, PROBABILITIES_VECTOR, T
-        )
-    a = tiles.target_mass(q, keep, share, T)
-    if MASS and probabilities is None and weight is None:
-        count = tl.minimum(tile.first + CLASSES, classes) - tl.maximum(tile.first, 0)
-        pivot_mass = tl.where(has_label, a, 0)
-        other_mass = (tl.maximum(count, 0) - has_label.to(tl.int64)).to(T) * a
-    elif MASS:
-        largest = number(1, statistics.dtype.element_ty)
-        if weight is not None:
-            # Relative to the largest weight no sum overflows. The statistics are float64.
-            w = tl.load(weight + first_class + tile.first + tile.offset, tile.inside, 0).to(T)
-            size = finite_max(tl.abs(w), AXIS)
+    a = operands.target_mass(given, options, tile, given.rows.exists, TILING, T, TILING.reads_once)
+    inside = tiles.inside(tile, TILING)
+    if WORK.has_even_mass:
+        gap -= own_sum(tl.where(inside, shifted * a, 0))
+        other_mass += own_sum(tl.broadcast(inside, z)[0].to(tl.int32)).to(T) * a
+    elif WORK.has_mass:
+        largest = number(1, WORK.mass_type)
+        if given.weight is not None:
+            # Relative to the largest weight no sum overflows. The masses are float64.
+            w = tl.where(inside, operands.class_weights(given, tile, T, TILING), 0)
+            size = own_max(tl.abs(w))
             size = tl.where((size > 2.0**-100) & (size < INFINITY), size, 1)
-            a, largest = a * (w * (1 / size)), size.to(float64)
-        a = tl.where(tile.inside, a, 0)
-        is_pivot = z == top if labels is None else tile.offset == at_label
-        gap = total(product(a, top - z), AXIS) * largest
-        pivot_mass = total(tl.where(is_pivot, a, 0), AXIS) * largest
-        other_mass = total(tl.where(is_pivot, 0, a), AXIS) * largest
-    found = Statistics(top, rest, label_logit, spread, gap, pivot_mass, other_mass)
-    save(
-        statistics + row * pieces + piece,
-        rows.to(tl.int64) * pieces,
-        found,
-        row < rows,
-        FIELDS,
-        ENTROPY,
-    )
+            a, largest = a * (w * (1 / size)), size.to(WORK.mass_type)
+        a = tl.where(inside, a, 0)
+        is_pivot = operands.is_label(given, tile, TILING) if WORK.has_labels else shifted == 0
+        gap -= own_sum(product(a, shifted)) * largest
+        pivot_mass += own_sum(tl.where(is_pivot, a, 0)) * largest
+        other_mass += own_sum(tl.where(is_pivot, 0, a)) * largest
+    return Statistics(top, found.label_logit, total, below_top, spread, gap, pivot_mass, other_mass)
+
+
+@triton.jit
+def measure(
+    given: Operands,
+    options: Options,
+    piece: tensor,
+    end: tensor,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> Statistics:
+    T: constexpr = WORK.dtype
+    rows, logits, found = given.rows, given.logits, statistics.of_nothing(TILING, WORK)
+    if TILING.rows == 1 and TILING.loops:
+        end = tl.where(tl.sum(rows.weight) == 0, piece, end)
+    while piece < end:
+        tile = tiles.place(given.lead, piece, given.classes, TILING)
+        z = tiles.load(
+            logits, tile, rows.exists, TILING.logits_vector, T, TILING.reads_once, TILING
+        )
+        z = tiles.without_neighbours(z, tile, TILING)
+        if WORK.has_softcap:
+            z = softcap(z, options.cap, options.half_cap)[0]
+        found = _add_tile(found, z, tile, given, options, TILING, WORK)
+        piece += 1
+
+    label = rows.label - given.first_class
+    has_label = (label >= 0) & (label < given.classes)
+    at = logits.pointer + logits.start + (label if logits.step is None else label * logits.step)
+    label_logit = widen(tl.load(at, has_label, 0.0), T)
+    if WORK.has_softcap:
+        label_logit = softcap(label_logit, options.cap, options.half_cap)[0]
+    label_logit = tl.where(has_label, label_logit, -INFINITY)
+    return statistics.merge_lanes(found, label_logit, options.temperature, WORK)

@@ -1,27 +1,25 @@
-"""The statistics of rows or of their parts: in memory, and merged."""
+"""The statistics of parts of rows: in memory, and merged."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language import constexpr, float64, tensor
+from triton.language import constexpr, tensor
 
-from fused_xent._backends.protocol import LONE_TOP_REST
-from fused_xent._backends.triton.arithmetic import INFINITY, Unit, exp, make_unit, number
-from fused_xent._backends.triton.tiles import find_rows, kernel
-
-LONE = constexpr(LONE_TOP_REST)
+from fused_xent._backends.triton import tiles
+from fused_xent._backends.triton.arithmetic import INFINITY, Unit, exp, lowest_like, product
 
 
 class Statistics(NamedTuple):
-    """As in protocol.py. Memory holds the first FIELDS of them, as (fields, rows, parts).
+    """As in protocol.py. Memory holds the first few of them, as (fields, rows, parts).
 
     The pivot is the class whose gradient could cancel: the label, or else the top class.
     """
 
     max: tensor
-    rest: tensor
     label_logit: tensor
+    total: tensor  # sum(e)
+    below_top: tensor  # the same without the top classes, beside which it could vanish
     spread: tensor  # sum(e * (max - z)), for the entropy
     gap: tensor
     pivot_mass: tensor
@@ -29,104 +27,77 @@ class Statistics(NamedTuple):
 
 
 @triton.jit
-def finite_max(values: tensor, AXIS: constexpr) -> tensor:
-    """It is finite if all are -inf, and a NaN does not show in it."""
-    LOWEST: constexpr = (
-        -3.4028234663852886e38 if values.dtype == tl.float32 else -1.7976931348623157e308
-    )
-    top, lowest = tl.max(values, AXIS, keep_dims=True), number(LOWEST, values.dtype)
-    return tl.where(top > lowest, top, lowest)
+def of_nothing(TILING: constexpr, WORK: constexpr) -> Statistics:
+    zero = tiles.own_zero(TILING, WORK.dtype)
+    mass = zero.to(WORK.mass_type)
+    return Statistics(lowest_like(zero), zero - INFINITY, zero, zero, zero, mass, mass, mass)
 
 
 @triton.jit
-def total(terms: tensor, AXIS: constexpr = 1) -> tensor:
-    return tl.sum(terms, AXIS, keep_dims=True)
+def raise_max(found: Statistics, top: tensor, unit: Unit, WORK: constexpr) -> Statistics:
+    """The same classes, measured against a maximum that may be higher."""
+    has_top = found.max == top
+    rise = tl.where(has_top, 0, top - found.max)
+    shrink = exp(-rise, unit, WORK.is_quick)
+    total = found.total * shrink
+    spread, gap = found.spread, found.gap
+    pivot_mass, other_mass = found.pivot_mass, found.other_mass
+    if WORK.has_entropy:
+        spread = spread * shrink + product(total, rise)
+    if WORK.has_mass:
+        gap += product(pivot_mass + other_mass, rise)
+        if not WORK.has_labels:
+            other_mass += tl.where(has_top, 0, pivot_mass)
+            pivot_mass = tl.where(has_top, pivot_mass, 0)
+    below_top = tl.where(has_top, found.below_top, total)
+    return Statistics(top, found.label_logit, total, below_top, spread, gap, pivot_mass, other_mass)
 
 
 @triton.jit
-def product(mass: tensor, gap: tensor) -> tensor:
-    """No mass on a masked class costs nothing."""
-    return tl.where(mass == 0, 0, mass * gap)
+def merge_lanes(parts: Statistics, label_logit: tensor, unit: Unit, WORK: constexpr) -> Statistics:
+    top = tiles.row_max(parts.max)
+    parts = raise_max(parts, top, unit, WORK)
+    spread = tiles.row_sum(parts.spread) if WORK.has_entropy else tl.zeros_like(top)
+    gap = tl.zeros(top.shape, WORK.mass_type)
+    pivot_mass, other_mass = gap, gap
+    if WORK.has_mass:
+        gap, pivot_mass = tiles.row_sum(parts.gap), tiles.row_sum(parts.pivot_mass)
+        other_mass = tiles.row_sum(parts.other_mass)
+    total, below_top = tiles.row_sum(parts.total), tiles.row_sum(parts.below_top)
+    return Statistics(top, label_logit, total, below_top, spread, gap, pivot_mass, other_mass)
 
 
 @triton.jit
-def save(
-    at: tensor,
-    size: tensor,
-    found: Statistics,
-    wanted: tensor,
-    FIELDS: constexpr,
-    ENTROPY: constexpr,
-) -> None:
+def save(at: tensor, size: tensor, found: Statistics, wanted: tensor, WORK: constexpr) -> None:
+    FIELDS: constexpr = WORK.fields
     for field in tl.static_range(FIELDS):
-        if ENTROPY or field != 3:
-            tl.store(at + field * size, found[field], wanted)
+        tl.store(at + field * size, found[field], wanted)
 
 
 @triton.jit
-def merge_parts(
-    statistics: tensor,
-    row: tensor,
-    rows: tensor,
-    first_part: tensor,
-    parts: tensor,
-    unit: Unit,
-    PARTS: constexpr,
-    FIELDS: constexpr,
-    ENTROPY: constexpr,
-    PIVOT_IS_TOP: constexpr,
+def _load(
+    at: tensor, size: tensor, wanted: tensor, nothing: Statistics, FIELD: constexpr, WORK: constexpr
+) -> tensor:
+    value = nothing[FIELD]
+    if WORK.fields > FIELD:
+        value = tl.where(wanted, tl.load(at + FIELD * size, wanted).to(value.dtype), value)
+    return value
+
+
+@triton.jit
+def merge_saved(
+    at: tensor, size: tensor, wanted: tensor, unit: Unit, TILING: constexpr, WORK: constexpr
 ) -> Statistics:
-    part = tl.arange(0, PARTS)[None, :]
-    at, size = statistics + row * parts + first_part + part, rows.to(tl.int64) * parts
-    exists = (row < rows) & (first_part + part < parts)
-    maxima, rests = tl.load(at, exists, -INFINITY), tl.load(at + size, exists, -1)
-    top = finite_max(maxima, 1)
-    has_top = part == tl.min(tl.where(maxima == top, part, PARTS), 1, keep_dims=True)
-    below_top = tl.where(maxima == top, 0, top - maxima)
-    totals = (1 + rests) * exp(-below_top, unit)
-    rest = total(tl.where(has_top, rests, totals))
-    label_logit = tl.max(tl.load(at + 2 * size, exists, -INFINITY), 1, keep_dims=True)
-    spread = tl.zeros_like(rest)
-    gap, pivot_mass, other_mass = spread, spread, spread
-    if ENTROPY:
-        spreads = tl.load(at + 3 * size, exists, 0) * exp(-below_top, unit)
-        spread = total(spreads + product(totals, below_top))
-    if FIELDS > 4:
-        pivots, others = tl.load(at + 5 * size, exists, 0), tl.load(at + 6 * size, exists, 0)
-        gap = total(tl.load(at + 4 * size, exists, 0) + product(pivots + others, below_top))
-        if PIVOT_IS_TOP:
-            pivots, others = tl.where(has_top, pivots, 0), others + tl.where(has_top, 0, pivots)
-        pivot_mass, other_mass = total(pivots), total(others)
-    return Statistics(top, rest, label_logit, spread, gap, pivot_mass, other_mass)
-
-
-@kernel
-def merge(
-    merged: tensor,
-    statistics: tensor,
-    rows: tensor,
-    parts: tensor,
-    groups: tensor,
-    rate: float64,
-    high: float64,
-    low: float64,
-    ROWS: constexpr,
-    PARTS: constexpr,
-    FIELDS: constexpr,
-    ENTROPY: constexpr,
-    PIVOT_IS_TOP: constexpr,
-) -> None:
-    """Makes one part of each PARTS parts."""
-    row, group = find_rows(groups, ROWS, 1)
-    unit = make_unit(rate, high, low, statistics.dtype.element_ty)
-    found = merge_parts(
-        statistics, row, rows, group * PARTS, parts, unit, PARTS, FIELDS, ENTROPY, PIVOT_IS_TOP
+    """Each lane reads one part."""
+    nothing = of_nothing(TILING, WORK)
+    parts = Statistics(
+        _load(at, size, wanted, nothing, 0, WORK),
+        _load(at, size, wanted, nothing, 1, WORK),
+        _load(at, size, wanted, nothing, 2, WORK),
+        _load(at, size, wanted, nothing, 3, WORK),
+        _load(at, size, wanted, nothing, 4, WORK),
+        _load(at, size, wanted, nothing, 5, WORK),
+        _load(at, size, wanted, nothing, 6, WORK),
+        _load(at, size, wanted, nothing, 7, WORK),
     )
-    save(
-        merged + row * groups + group,
-        rows.to(tl.int64) * groups,
-        found,
-        row < rows,
-        FIELDS,
-        ENTROPY,
-    )
+    return merge_lanes(parts, tiles.row_max(parts.label_logit), unit, WORK)

@@ -1,0 +1,83 @@
+"""One class of a divergence. divergence_formulas.py has the same in whole-array operations."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from fused_xent._backends.range_reduction import split_period
+from fused_xent._backends.triton.arithmetic import (
+    INFINITY,
+    LN2,
+    excess,
+    exp,
+    log1p,
+    make_unit,
+    number,
+    product,
+)
+
+_LN2_HIGH, _LN2_LOW = map(constexpr, split_period(1.0, 16))
+
+
+class Ratios(NamedTuple):
+    """r = ((s - student_base) - (t - teacher_base) - difference) * per_logit - shift."""
+
+    student_base: tensor
+    teacher_base: tensor
+    difference: tensor
+    lost: tensor
+    shift: tensor
+    per_logit: tensor
+
+
+@triton.jit
+def exact_difference(a: tensor, b: tensor) -> tuple[tensor, tensor]:
+    difference = a - b
+    taken = difference - a
+    lost = (a - (difference - taken)) - (b + taken)
+    return difference, tl.where(lost == lost, lost, 0)
+
+
+@triton.jit
+def terms(
+    s: tensor,
+    t: tensor,
+    p: tensor,
+    q: tensor,
+    ratios: Ratios,
+    teacher_share: tensor,
+    student_share: tensor,
+    WORK: constexpr,
+) -> tuple[tensor, tensor]:
+    """Each class's part of the loss, and u such that the gradient is u - p * sum(u)."""
+    difference, lost = exact_difference(s - ratios.student_base, t - ratios.teacher_base)
+    gap = (difference - ratios.difference) + (lost - ratios.lost)
+    r = gap * ratios.per_logit - ratios.shift
+    r = tl.where(r == r, r, 0)  # It is NaN at a class that is masked on both sides.
+    x, is_p_larger = -tl.abs(r), r > 0
+    ratio = exp(x, make_unit(1 / LN2, _LN2_HIGH, _LN2_LOW), s.dtype == tl.float32)
+    down = excess(x, ratio - 1)
+    minus_lack = tl.where(x > -0.5, x + down, ratio - 1)
+    larger = tl.where(is_p_larger, p, q)
+    if WORK.form == "mixed":
+        own = tl.where(is_p_larger, student_share, teacher_share)
+        other = tl.where(is_p_larger, teacher_share, student_share)
+        TINY: constexpr = 2.0 ** (2 - s.dtype.exponent_bias)
+        ratio = tl.maximum(ratio, number(TINY, s.dtype))
+        above, below = -other * minus_lack / (own + other * ratio), -own * minus_lack / ratio
+        log_above, log_below = log1p(above), log1p(below)
+        term = own * excess(-log_above, other * minus_lack) + other * (
+            ratio * excess(log_below, below)
+        )
+        term, u = larger * term, student_share * p * tl.where(is_p_larger, log_above, -log_below)
+    else:
+        up = tl.where(x > -0.5, x * minus_lack - down, product(ratio, x) - minus_lack)
+        beyond = tl.where(tl.abs(gap) == INFINITY, down, larger * ratios.per_logit * tl.abs(gap))
+        if WORK.form == "forward":
+            is_up, u = is_p_larger, larger * tl.where(is_p_larger, -minus_lack, minus_lack)
+        else:
+            is_up, u = r < 0, tl.where(x == -INFINITY, tl.where(is_p_larger, beyond, 0), p * r)
+        term = tl.where(is_up, larger * up, tl.where(x == -INFINITY, beyond, larger * down))
+    return term, u
