@@ -64,10 +64,11 @@ def accelerator(request, device, monkeypatch):
     """A device for the torch adapter, with Triton or without. CPU tensors can pass for its own."""
     import torch._dynamo  # It notes the attributes of tensors, and must see the real ones.
 
-    from fused_xent.torch import _triton
+    from fused_xent.torch._self_check import CROSS_ENTROPY, DIVERGENCE
 
     if request.param == "operations" or not HAS_GPU:
-        monkeypatch.setattr(_triton, "serves", lambda _: request.param == "triton")
+        for check in CROSS_ENTROPY, DIVERGENCE:
+            monkeypatch.setattr(check, "passes", lambda _: request.param == "triton")
     if not HAS_GPU:
         # The numbers that a compiled call packs are on the CPU on any device.
         is_number = property(lambda t: t.ndim == 0 and t.dtype == torch.float64)

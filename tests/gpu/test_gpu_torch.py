@@ -7,7 +7,7 @@ import pytest
 
 import fused_xent
 from random_problems import check_linear_problem, hard_problem, seeded
-from support import assert_rows_close, assert_values_close, check, run_python
+from support import assert_rows_close, assert_values_close, check
 
 torch = pytest.importorskip("torch")
 
@@ -22,6 +22,7 @@ import test_torch_divergence
 from fused_xent._backends.protocol import Shard
 from fused_xent._inputs.tensors import to_library_of, view_of_torch
 from fused_xent.torch import (
+    _self_check,
     _triton,
     cross_entropy,
     linear_cross_entropy,
@@ -70,7 +71,7 @@ def record_launches(monkeypatch):
 
 
 def seeds(device):
-    return range(40 if _triton.serves(torch.device(device)) else 600)
+    return range(40 if _self_check.CROSS_ENTROPY.passes(torch.device(device)) else 600)
 
 
 @pytest.mark.parametrize("way", [eager, transformed])
@@ -210,7 +211,6 @@ def test_the_array_calls_take_this_way_by_default(accelerator):
         fused_xent.cross_entropy(np.zeros((6, 300)), y)
 
 
-@pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
 def test_the_linear_array_call(accelerator):
     def call(*operands, **options):
         def send(a):
@@ -272,29 +272,6 @@ def test_other_libraries_come_through_dlpack(accelerator, monkeypatch):
     loss, grad = fused_xent.fused_softmax_xent(logits, Foreign(y), out=logits)
     assert grad is logits
     assert_close((loss.tensor, logits.tensor), tuple(want))
-
-
-def test_without_a_working_triton_there_is_one_warning_and_the_cpu_never_imports_it():
-    done = run_python("""
-        import sys, warnings, torch
-        from fused_xent.torch import _triton, cross_entropy
-        cross_entropy(torch.zeros(1, 2, requires_grad=True), torch.tensor([0])).backward()
-        assert "triton" not in sys.modules
-        sys.modules["triton"] = None
-        warnings.simplefilter("always")
-        assert not any(_triton.serves(torch.device("cuda", 0)) for _ in range(2))
-    """)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("computes with torch operations, because Triton fails") == 1
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
-def test_the_first_call_may_come_from_a_transform_or_a_compiled_function(device):
-    x, y = (t.detach() for t in problem(device))
-    call = functools.partial(fused_xent.cross_entropy, backend="triton")
-    _triton.why_unavailable.cache_clear()
-    assert torch.func.grad(lambda s: s * (not _triton.why_unavailable(x.device)))(x[0, 0]) == 1
-    assert_close(torch.compile(call)(x, y), F.cross_entropy(x, y))
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.7}, {"normalizer": 3}], ids=str)

@@ -79,7 +79,7 @@ def fused_softmax_divergence(
     """
     loss = Divergence(beta, temperature, softcap, teacher_softcap)
     if gpu.serves(logits, backend):
-        arrays = gpu.calls(backend).Arrays(logits, teacher_logits, None, sample_weight)
+        arrays = gpu.calls(backend).Arrays(backend, logits, teacher_logits, None, sample_weight)
         found: Result = arrays.divergence(loss, axis, reduction, normalizer, grad_scale, out)
         return found
     x, reducing = as_logits("logits", logits), Reduction(reduction, normalizer)
@@ -114,7 +114,7 @@ def divergence(
     """Return the loss of `fused_softmax_divergence` alone."""
     loss = Divergence(beta, temperature, softcap, teacher_softcap)
     if gpu.serves(logits, backend):
-        arrays = gpu.calls(backend).Arrays(logits, teacher_logits, None, sample_weight)
+        arrays = gpu.calls(backend).Arrays(backend, logits, teacher_logits, None, sample_weight)
         return arrays.divergence(loss, axis, reduction, normalizer).loss
     pair = Pair(as_logits("logits", logits), teacher_logits, sample_weight, loss, axis)
     return to_library_of(logits, pair.evaluate(Reduction(reduction, normalizer), backend=backend))

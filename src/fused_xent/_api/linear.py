@@ -74,7 +74,7 @@ def fused_linear_xent(
     """
     loss = CrossEntropy(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     if gpu.serves(x, backend):
-        arrays = gpu.calls(backend).Arrays(x, targets, weight, sample_weight, "x")
+        arrays = gpu.calls(backend).Arrays(backend, x, targets, weight, sample_weight, "x")
         options = reduction, normalizer, grad_scale, check_chunk_size(chunk_size)
         return LinearResult(*arrays.linear(linear_weight, linear_bias, loss, *options))
     divisor = Reduction(reduction, normalizer).divisor

@@ -64,7 +64,7 @@ def fused_softmax_xent(
     names = () if type(extras) is tuple and not extras else loss.check_extras(extras)
     is_plain = type(logits) is np.ndarray and backend in _CPP
     if not is_plain and gpu.serves(logits, backend):
-        arrays = gpu.calls(backend).Arrays(logits, targets, weight, sample_weight)
+        arrays = gpu.calls(backend).Arrays(backend, logits, targets, weight, sample_weight)
         found: Result = arrays.fused(loss, axis, reduction, normalizer, grad_scale, names, out)
         return found
     reducing = _make_reduction(reduction, normalizer)
@@ -132,7 +132,7 @@ def cross_entropy(
     """Return the loss of `fused_softmax_xent` alone. Allocates nothing of the logits' size."""
     loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     if gpu.serves(logits, backend):
-        arrays = gpu.calls(backend).Arrays(logits, targets, weight, sample_weight)
+        arrays = gpu.calls(backend).Arrays(backend, logits, targets, weight, sample_weight)
         return arrays.loss(loss, axis, reduction, normalizer)
     reducing, value = _make_reduction(reduction, normalizer), None
     if type(logits) is np.ndarray and backend in _CPP:

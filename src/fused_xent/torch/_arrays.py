@@ -20,7 +20,7 @@ from fused_xent._spec.checks import FINITE, check_number
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.divergence import Divergence
 from fused_xent._spec.reduction import PER_ROW, Reduction
-from fused_xent.torch import _triton
+from fused_xent.torch import _device, _divergence_rows, _self_check, _triton
 from fused_xent.torch._call import Call, Targets, check_floats, loss_type
 from fused_xent.torch._chunks import Layer, Plan, reduce_rows, row_scales, sweep
 from fused_xent.torch._dlpack import as_tensor, in_library_of, is_reversed, outline
@@ -31,9 +31,17 @@ _NO_OPTIONS: Final = Call(CrossEntropy(), PER_ROW, -1, {})
 def _read_logits(name: str, given: Data) -> Tensor:
     logits = as_tensor(name, given)
     check_floats(name, logits)
-    if reason := _triton.why_unavailable(logits.device):
-        raise ValueError(f"{name} on {logits.device} cannot run on Triton: {reason}")
+    if not (logits.is_cuda or (logits.is_cpu and _triton.is_interpreted())):
+        raise ValueError(
+            f"{name} on {logits.device} cannot run on Triton, which serves NVIDIA and AMD GPUs, "
+            "and the CPU only under TRITON_INTERPRET=1"
+        )
     return logits
+
+
+def _require(check: _self_check.Check, logits: Tensor) -> None:
+    if reason := check.failure(logits.device):
+        raise ValueError(f"this call needs Triton, but {reason}")
 
 
 class Arrays:
@@ -41,14 +49,38 @@ class Arrays:
 
     @torch.compiler.disable
     def __init__(
-        self, logits: Data, targets: Data, weight: Data, sample_weight: Data, name: str = "logits"
+        self,
+        backend: str | None,
+        logits: Data,
+        targets: Data,
+        weight: Data,
+        sample_weight: Data,
+        name: str = "logits",
     ) -> None:
+        self._needs_triton = backend == "triton"
         self._given, self._x = logits, _read_logits(name, logits)
         self._targets = Targets(
             self._tensor("targets", targets),
             None if weight is None else self._tensor("weight", weight),
             None if sample_weight is None else self._tensor("sample_weight", sample_weight),
         )
+
+    def _on_triton(self, check: _self_check.Check) -> bool:
+        if self._needs_triton:
+            _require(check, self._x)
+        return self._needs_triton or check.passes(self._x.device)
+
+    def _evaluate(
+        self,
+        call: Call,
+        grad: Tensor | None = None,
+        scale: Tensor | float = 1.0,
+        extras: tuple[str, ...] = (),
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        self._needs_triton |= bool(extras)
+        if not self._on_triton(_self_check.CROSS_ENTROPY):
+            return _device.evaluate(self._x, self._targets, call, grad, scale)[0], {}
+        return _triton.evaluate(self._x, self._targets, call, grad, scale, extras=extras)[::2]
 
     def _tensor(self, name: str, value: Data) -> Tensor:
         return as_tensor(name, value, self._x.device)
@@ -87,7 +119,7 @@ class Arrays:
     @torch.compiler.disable
     def loss(self, loss: CrossEntropy, axis: int, reduction: str, normalizer: Data) -> Data:
         call = self._call(loss, axis, reduction, normalizer)
-        return in_library_of(self._given, _triton.evaluate(self._x, self._targets, call)[0])
+        return in_library_of(self._given, self._evaluate(call)[0])
 
     @torch.compiler.disable
     def fused(
@@ -102,7 +134,7 @@ class Arrays:
     ) -> Result:
         call, scale = self._call(loss, axis, reduction, normalizer), self._scale(grad_scale)
         grad = torch.empty_like(self._x) if out is None else self._check_out(out)
-        value, _, found = _triton.evaluate(self._x, self._targets, call, grad, scale, extras=extras)
+        value, found = self._evaluate(call, grad, scale, extras)
         return self._result(value, grad, out, found)
 
     @torch.compiler.disable
@@ -126,7 +158,8 @@ class Arrays:
         if grad_scale is not None:
             grad = torch.empty_like(self._x) if out is None else self._check_out(out)
         x, teacher = self._x.movedim(axis, -1), teacher.movedim(axis, -1)
-        losses = _triton.diverge(
+        on_triton = self._on_triton(_self_check.DIVERGENCE)
+        losses = (_triton.diverge if on_triton else _divergence_rows.compute)(
             x, teacher, scales, loss, grad if grad is None else grad.movedim(axis, -1), scale
         )
         value = reduce_rows(losses, undefined, axes, call).to(loss_type(x))
@@ -163,6 +196,8 @@ class Arrays:
         dtype = torch.promote_types(layer.input.dtype, layer.weight.dtype)
         plan = Plan(dtype, chunk_size, Layer._fields[: 2 if bias is None else 3])
         call = self._call(loss, -1, reduction, normalizer)
+        if self._needs_triton:
+            _require(_self_check.CROSS_ENTROPY, self._x)
         wide = layer._replace(input=self._x.to(dtype))
         value, _, gradients = sweep(wide, self._targets, call, plan, self._scale(grad_scale))
         return [in_library_of(self._given, value)] + [
@@ -182,25 +217,28 @@ def _join_classes(name: str, x: Tensor, axis: Axis) -> tuple[Tensor, list[int], 
     return x.permute(order).reshape(Axes(name, shape, -1).shape), order, axes
 
 
+def _without_targets(
+    rows: Tensor, form: str, out: Tensor | None = None, extras: tuple[str, ...] = ()
+) -> dict[str, Tensor]:
+    _require(_self_check.CROSS_ENTROPY, rows)
+    return _triton.evaluate(rows, None, _NO_OPTIONS, out, extras=extras, form=form)[2]
+
+
 @torch.compiler.disable
 def normalise(given: Data, axis: Axis, form: SoftmaxForm) -> Data:
     x = _read_logits("x", given)
     rows, order, _ = _join_classes("x", x, axis)
     out = torch.empty_like(rows)
-    _triton.evaluate(rows, None, _NO_OPTIONS, out, form=form)
+    _without_targets(rows, form, out)
     out = out.reshape([x.shape[i] for i in order]).permute(np.argsort(order).tolist())
     return in_library_of(given, out)
-
-
-def _extra(rows: Tensor, name: str, form: str) -> Tensor:
-    return _triton.evaluate(rows, None, _NO_OPTIONS, extras=(name,), form=form)[2][name]
 
 
 @torch.compiler.disable
 def logsumexp(given: Data, axis: Axis, keepdims: bool) -> Data:
     x = _read_logits("x", given)
     rows, _, axes = _join_classes("x", x, axis)
-    found = _extra(rows, "logsumexp", "logsumexp")
+    found = _without_targets(rows, "logsumexp", extras=("logsumexp",))["logsumexp"]
     shape = [1 if i in axes else length for i, length in enumerate(x.shape)]
     return in_library_of(given, found.reshape(shape) if keepdims else found)
 
@@ -210,5 +248,5 @@ def entropy(given: Data, axis: Axis, unit: float) -> Data:
     """A negative value cannot raise without stalling the device, so it gives NaN."""
     p = _read_logits("p", given)
     logits = _join_classes("p", p, axis)[0].to(torch.float64, copy=True)
-    nats = _extra(logits.log_(), "entropy", "softmax")
+    nats = _without_targets(logits.log_(), "softmax", extras=("entropy",))["entropy"]
     return in_library_of(given, (nats / unit).to(loss_type(p)))

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fused_xent.torch import _formulas, _operations, _private, _triton
+from fused_xent.torch import _formulas, _operations, _private, _self_check, _triton
 from fused_xent.torch._call import Call, Targets
 
 # What a forward pass leaves for the backward pass.
@@ -16,7 +16,7 @@ Kept: TypeAlias = Sequence[Tensor | None]
 def has_triton(logits: Tensor, call: Call) -> bool:
     """Of the numbers on a device, its kernels read only the normalizer."""
     is_read = all(name == "normalizer" or t.is_cpu for name, t in call.unread.items())
-    return is_read and _triton.serves(logits.device)
+    return is_read and _self_check.CROSS_ENTROPY.passes(logits.device)
 
 
 def evaluate(

@@ -14,7 +14,16 @@ from fused_xent._backends.divergence_formulas import divergence_rows
 from fused_xent._inputs.tensors import view_of_torch
 from fused_xent._spec.divergence import Divergence
 from fused_xent._spec.reduction import PER_ROW
-from fused_xent.torch import _formulas, _host, _kernel, _operators, _private, _route, _triton
+from fused_xent.torch import (
+    _formulas,
+    _host,
+    _kernel,
+    _operators,
+    _private,
+    _route,
+    _self_check,
+    _triton,
+)
 from fused_xent.torch._call import Number, is_default, loss_type, number_as_tensor, widest_type
 from fused_xent.torch._rows import apply_batched
 
@@ -37,7 +46,11 @@ def compute(
         pair.threads = min(pair.threads, torch.get_num_threads())
         out = None if grad is None else view_of_torch(grad)
         return _host.as_tensor(pair.evaluate(PER_ROW, out, float(factor)))
-    if _route.is_plain(logits) and _route.is_plain(teacher) and _triton.serves(logits.device):
+    if (
+        _route.is_plain(logits)
+        and _route.is_plain(teacher)
+        and _self_check.DIVERGENCE.passes(logits.device)
+    ):
         return _triton.diverge(logits, teacher, scale, loss, grad, factor)
     if logits.ndim > 1 and logits.numel() > _PIECE and _route.is_plain(logits):
         step = max(1, _PIECE * len(logits) // logits.numel())
@@ -116,7 +129,7 @@ def row_losses(
         loss = dataclasses.replace(loss, **{name: t.item() for name, t in unread.items()})
         is_concrete = known is None and _route.is_concrete(logits) and _route.is_concrete(teacher)
         if is_concrete and _route.needs_grad(logits):
-            if _triton.serves(logits.device):
+            if _self_check.DIVERGENCE.passes(logits.device):
                 return _KeptLosses.apply(logits, teacher, scale, loss)  # type: ignore[no-any-return, no-untyped-call]
             # A half type must be scaled before it is rounded, so its gradient cannot come early.
             if logits.itemsize > 2:

@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
@@ -64,6 +65,25 @@ def without_transforms() -> Iterator[None]:
     """Operations run as they are, under no transform and no dispatch mode."""
     with torch._C._DisableFuncTorch(), _python_dispatch._disable_current_modes():
         yield
+
+
+@contextmanager
+def outside_graph_capture() -> Iterator[None]:
+    """Operations run at once on another stream, and this thread may wait for them.
+
+    Torch has no Python name for the relaxed mode of capture, but it loads the runtime globally.
+    """
+    runtime, captured = "hip" if torch.version.hip else "cuda", torch.cuda.current_stream()
+    exchange = getattr(ctypes.CDLL(None), f"{runtime}ThreadExchangeStreamCaptureMode")
+    mode = ctypes.c_int(2)
+    exchange(ctypes.byref(mode))
+    try:
+        # Streams come from a pool in turn, so one of two is not the captured one.
+        streams = torch.cuda.Stream(), torch.cuda.Stream()
+        with torch.cuda.stream(streams[streams[0] == captured]):
+            yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 def saved_tensor_hooks() -> Any:

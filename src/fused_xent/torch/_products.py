@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Final
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fused_xent.torch import _private
+from fused_xent.torch import _private, _self_check
 
 # Types are converted in blocks of this many elements, and more on a device, where launches cost.
 _BLOCK: Final = 1 << 20
@@ -56,7 +57,25 @@ class Products:
         return total
 
 
-def _sums_halves_in_float32(device: torch.device) -> bool:
+def _add_half_product(total: Tensor, grad: Tensor, x: Tensor, first: bool) -> None:
+    torch.addmm(total, grad.T, x, torch.float32, beta=0 if first else 1, out=total)
+
+
+def _solve_half_products(device: torch.device) -> None:
+    """The sums are whole numbers that float32 holds exactly, and no half type does."""
+    grad, x = np.random.default_rng(0).integers(128, size=(2, 67, 35))
+    for dtype in torch.bfloat16, torch.float16:
+        total = torch.full((35, 35), torch.nan, dtype=torch.float32, device=device)
+        left, right = (torch.from_numpy(a).to(dtype).to(device) for a in (grad, x))
+        for first in True, False:
+            _add_half_product(total, left, right, first)
+        _self_check.compare("sum", total, 2.0 * np.einsum("rc,rf->cf", grad, x))
+
+
+HALF_PRODUCTS: Final = _self_check.Check("cuBLAS's float32 sum of half types", _solve_half_products)
+
+
+def _can_sum_halves(device: torch.device) -> bool:
     """cuBLAS can, from Ampere on."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -68,8 +87,12 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, first: bool) -> 
         torch.mm(grad.T, x, out=total)
     elif total.dtype == x.dtype:
         total.addmm_(grad.T, x)
-    elif total.dtype == torch.float32 and _sums_halves_in_float32(total.device):
-        torch.addmm(total, grad.T, x, torch.float32, beta=0 if first else 1, out=total)
+    elif (
+        total.dtype == torch.float32
+        and _can_sum_halves(total.device)
+        and HALF_PRODUCTS.passes(total.device)
+    ):
+        _add_half_product(total, grad, x, first)
     else:
         for block in _blocks(total):
             (total[block].copy_ if first else total[block].add_)(grad[:, block].T @ x)

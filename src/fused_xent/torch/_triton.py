@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import warnings
 from types import ModuleType
 from typing import Any
 
@@ -11,10 +10,7 @@ from torch import Tensor
 
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import as_int64_label
-from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.divergence import Divergence
-from fused_xent._spec.reduction import SUM
-from fused_xent.torch import _private
 from fused_xent.torch._call import Call, Targets, loss_type
 from fused_xent.torch._collectives import all_gather
 
@@ -24,33 +20,8 @@ def _backend() -> ModuleType:
     return importlib.import_module("fused_xent._backends.triton")
 
 
-@functools.cache
-def why_unavailable(device: torch.device) -> str | None:
-    """Triton may be absent, lack a C compiler, or not know the GPU. Only a launch tells."""
-    if device.type not in ("cuda", "cpu"):
-        return "it serves only NVIDIA and AMD GPUs"
-    try:
-        if device.type == "cpu" and not _backend().IS_INTERPRETED:
-            return "it takes arrays on the CPU only under TRITON_INTERPRET=1"
-        with _private.without_transforms():  # The answer is kept, whatever the first caller does.
-            labels = torch.zeros(1, dtype=torch.int64, device=device)
-            logits = labels.new_zeros(1, 2, dtype=torch.float32)
-            evaluate(logits, Targets(labels), Call(CrossEntropy(), SUM, -1, {}))
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
-@functools.cache
-def serves(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    if reason := why_unavailable(device):
-        message = f"fused-xent computes with torch operations, because Triton fails: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return reason is None
+def is_interpreted() -> bool:
+    return bool(_backend().IS_INTERPRETED)
 
 
 def _on_device(name: str, tensor: Tensor, logits: Tensor) -> Tensor:

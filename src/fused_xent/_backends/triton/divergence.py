@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fused_xent._backends.triton import divergence_sweeps
-from fused_xent._backends.triton.geometry import KNOBS, NO_MATRICES, Outline, describe, outline
+from fused_xent._backends.triton.geometry import NO_MATRICES, Outline, describe, outline
 from fused_xent._backends.triton.launch import Launch, unit_arguments
 from fused_xent._spec.divergence import Divergence
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from fused_xent._backends.triton.arithmetic import INFINITY, nan_unless, narrow, number, widen
+from fused_xent._backends.triton.arithmetic import INFINITY, nan_unless, narrow, widen
 
 
 def kernel(function: Callable[..., None]) -> triton.KernelInterface:

@@ -1,0 +1,125 @@
+"""Before a GPU routine is trusted, it solves a small problem with a known answer on that device."""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fused_xent._api.divergence import fused_softmax_divergence
+from fused_xent._api.loss import fused_softmax_xent
+from fused_xent._backends.protocol import Array
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.divergence import Divergence
+from fused_xent._spec.reduction import PER_ROW, Reduction
+from fused_xent.torch import _private, _triton
+from fused_xent.torch._call import Call, Targets
+
+# Torch calls AMD's devices by this name too.
+_GPU: Final = "cuda"
+
+
+class Check:
+    """`solve` raises if the routine is absent, fails to compile, or gives a wrong result."""
+
+    def __init__(self, subject: str, solve: Callable[[torch.device], None]) -> None:
+        self._subject, self._solve = subject, solve
+        self.failure, self._passes = functools.cache(self._run), functools.cache(self._run_and_warn)
+
+    def passes(self, device: torch.device) -> bool:
+        """If not, the caller uses plain torch operations."""
+        return self._passes(device)
+
+    def _run(self, device: torch.device) -> str | None:
+        try:
+            with _apart_from_the_caller(device):
+                self._solve(device)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+            triton = getattr(sys.modules.get("triton"), "__version__", "absent")
+            versions = f"{name}, torch {torch.__version__}, Triton {triton}"
+            return (
+                f"{self._subject} fails on {device} ({versions}): {type(error).__name__}: {error}"
+            )
+        return None
+
+    def _run_and_warn(self, device: torch.device) -> bool:
+        if device.type != _GPU:
+            return False
+        if reason := self.failure(device):
+            message = f"fused-xent computes with torch operations, because {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return reason is None
+
+
+@contextlib.contextmanager
+def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
+    """A check reads its results on the host, which a tracer or a CUDA graph must not notice."""
+    with contextlib.ExitStack() as stack:
+        for context in _private.without_transforms, _private.without_autocast, torch.no_grad:
+            stack.enter_context(context())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            if mode := torch.cuda.get_sync_debug_mode():
+                torch.cuda.set_sync_debug_mode(0)
+                stack.callback(torch.cuda.set_sync_debug_mode, mode)
+            if torch.cuda.is_current_stream_capturing():
+                stack.enter_context(_private.outside_graph_capture())
+        yield
+
+
+def compare(name: str, got: Tensor, want: Array) -> None:
+    """Each row must be within the accuracy table, and a row of zeros exact."""
+    bound = 1e-5 if got.itemsize > 2 else 2.0**-8
+    errors = (got.cpu().double().numpy() - want).reshape(len(want), -1)
+    sizes = np.linalg.norm(want.reshape(len(want), -1), axis=1)
+    if not (np.linalg.norm(errors, axis=1) <= bound * sizes).all():
+        raise ArithmeticError(f"the {name} of a known problem is wrong")
+
+
+def _known_rows(classes: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Array]:
+    """Rows with a masked class: one that does not count, a confident one, and ordinary ones."""
+    rows = np.random.default_rng(0).integers(-64, 64, (4, classes)) / 8  # Any type holds these.
+    rows[:, 1], rows[0], rows[1, -1] = -np.inf, np.nan, 40
+    return torch.from_numpy(rows).to(dtype).to(device), rows
+
+
+def _solve_cross_entropy(device: torch.device) -> None:
+    # One program takes the shorter rows through all stages. Several share each longer one.
+    for classes, dtype, reduction in (
+        (4099, torch.float32, PER_ROW),
+        (16411, torch.bfloat16, Reduction("mean")),
+    ):
+        logits, rows = _known_rows(classes, dtype, device)
+        labels, grad = np.array([-100, classes - 1, 0, 4097]), torch.full_like(logits, torch.nan)
+        call = Call(CrossEntropy(-100), reduction, -1, {})
+        loss = _triton.evaluate(logits, Targets(torch.from_numpy(labels).to(device)), call, grad)[0]
+        want = fused_softmax_xent(rows, labels, reduction=reduction.kind, backend="numpy")  # type: ignore[arg-type]
+        compare("loss", loss.reshape(-1), np.ravel(want.loss))
+        compare("gradient", grad, want.grad)
+
+
+def _solve_divergence(device: torch.device) -> None:
+    teacher, rows = _known_rows(4099, torch.float32, device)
+    moved = rows + np.arange(4099) % 3 * np.array([[0], [1], [2**-10], [4]])
+    logits, scale = torch.from_numpy(moved).float().to(device), np.array([0, 1, 2, 3.0])
+    grad = torch.full_like(logits, torch.nan)
+    losses = _triton.diverge(
+        logits, teacher, torch.from_numpy(scale).to(device), Divergence(), grad
+    )
+    want = fused_softmax_divergence(
+        moved, rows, sample_weight=scale, reduction="none", backend="numpy"
+    )
+    compare("loss", losses, want.loss)
+    compare("gradient", grad, want.grad)
+
+
+CROSS_ENTROPY: Final = Check("Triton's cross-entropy", _solve_cross_entropy)
+DIVERGENCE: Final = Check("Triton's divergence", _solve_divergence)
