@@ -14,14 +14,17 @@
 
 #include "bindings/c_order.h"
 #include "bindings/xla_abi.h"
+#include "core/stages.h"
 #include "core/thread_pool.h"
 
 namespace fused_xent::xla {
 
+// The early gradient is that of the losses times `likely_upstream`, but for the rows in which that
+// factor would lose digits. It comes after the column `is_unscaled`, which marks those.
 enum Step {
-  kLoss,      // logits, targets -> losses, and if asked their gradient times `likely_upstream`
+  kLoss,      // logits, targets -> losses, and if asked the early gradient
   kGradient,  // logits, targets, upstream gradients -> gradient
-  kRescale,   // that early gradient, upstream gradients -> gradient, in place
+  kRescale,   // early gradient, is_unscaled, upstream gradients -> gradient, in place
 };
 
 struct Options {
@@ -56,7 +59,7 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std:
 
 // A compiled program cannot raise, so a label that is no class makes its row NaN. A row without an
 // upstream gradient still gets none.
-inline void evaluate_labels(Problem problem) {
+inline void evaluate_labels(StagedProblem problem) {
   using Label = std::int32_t;
   const Label* const given = static_cast<const Label*>(problem.labels.data);
   const Label classes = static_cast<Label>(problem.classes),
@@ -81,33 +84,54 @@ inline void evaluate_labels(Problem problem) {
     }
     problem.labels.data = labels.data(), problem.row_weight = {weights.data(), Type::float64};
   }
-  evaluate(problem);
+  evaluate_stages(problem);
 }
 
 // Zeros stay zeros, and so does a row without an upstream gradient, whatever the other factor is.
 template <class T>
-void rescale(const Problem& problem, std::int64_t inner, T* grad, const T* upstream, T applied) {
+void rescale(const Problem& problem, std::int64_t inner, T* grad, const std::uint8_t* is_unscaled,
+             const T* upstream, T likely) {
   const std::int64_t classes = problem.classes, least = 1 + (1 << 15) / classes;
-  if (std::all_of(upstream, upstream + problem.rows, [=](T u) { return u == applied; })) return;
-  const auto scaled = [inverse = 1 / applied](T x, T factor) {
-    return (factor != 0 ? x * inverse : 0) * (x != 0 ? factor : 0);
+  const bool is_likely =
+      std::all_of(upstream, upstream + problem.rows, [=](T u) { return u == likely; });
+  if (is_likely && !std::memchr(is_unscaled, true, problem.rows)) return;
+  // A row's scale is undone before it gets its own, because the product of the two could overflow.
+  const auto undoing = [=, inverse = 1 / likely](std::int64_t r) {
+    return is_unscaled[r] ? 1 : inverse;
   };
-  parallel_for(problem.rows, least, 64 * least, problem.threads,
-               [=](std::int64_t begin, std::int64_t end, int) {
-                 for (std::int64_t r = begin, run = 1; r < end; r += run) {
-                   if (inner == 1) {
-                     const T factor = upstream[r];
-                     for (T* x = grad + r * classes; x < grad + (r + 1) * classes; ++x)
-                       *x = scaled(*x, factor);
-                     continue;
-                   }
-                   run = std::min(end - r, inner - r % inner);
-                   T* x = grad + r / inner * inner * classes + r % inner;
-                   for (std::int64_t c = 0; c < classes; ++c, x += inner) {
-                     for (std::int64_t i = 0; i < run; ++i) x[i] = scaled(x[i], upstream[r + i]);
-                   }
-                 }
-               });
+  const auto scaled = [](T x, T undo, T factor) {
+    return (factor != 0 ? x : 0) * undo * (x != 0 ? factor : 0);
+  };
+  const auto rescale_rows = [=](std::int64_t begin, std::int64_t end, int) {
+    for (std::int64_t r = begin; r < end; ++r) {
+      if (is_likely && !is_unscaled[r]) continue;
+      const T undo = undoing(r), factor = upstream[r];
+      T* const row = grad + r * classes;
+      if (const T both = undo * factor; std::isnormal(both)) {
+        for (std::int64_t c = 0; c < classes; ++c) row[c] *= both;
+      } else {
+        for (std::int64_t c = 0; c < classes; ++c) row[c] = scaled(row[c], undo, factor);
+      }
+    }
+  };
+  const auto rescale_runs = [=](std::int64_t begin, std::int64_t end, int) {
+    for (std::int64_t r = begin, run; r < end; r += run) {
+      run = std::min(end - r, inner - r % inner);
+      const auto rescale_run = [&](auto undo) {
+        T* x = grad + r / inner * inner * classes + r % inner;
+        for (std::int64_t c = 0; c < classes; ++c, x += inner) {
+          for (std::int64_t i = 0; i < run; ++i) x[i] = scaled(x[i], undo(r + i), upstream[r + i]);
+        }
+      };
+      if (std::memchr(is_unscaled + r, true, run)) {
+        rescale_run(undoing);
+      } else if (!is_likely) {
+        rescale_run([undo = undoing(r)](std::int64_t) { return undo; });
+      }
+    }
+  };
+  inner == 1 ? parallel_for(problem.rows, least, 64 * least, problem.threads, rescale_rows)
+             : parallel_for(problem.rows, least, 64 * least, problem.threads, rescale_runs);
 }
 
 inline void run(const Call& call) {
@@ -118,7 +142,7 @@ inline void run(const Call& call) {
   std::memcpy(&options, static_cast<const ArrayAttribute*>(call.attributes.items[0])->data,
               sizeof options);
   const auto class_axis = static_cast<std::int64_t>(options.class_axis);
-  Problem problem;
+  StagedProblem problem;
   problem.label_smoothing = options.label_smoothing, problem.z_loss = options.z_loss;
   problem.reduction = Reduction::none, problem.threads = *thread_count;
   problem.classes = logits.shape[class_axis], problem.rows = 1;
@@ -138,10 +162,11 @@ inline void run(const Call& call) {
       prefer_huge_pages(grad.data, bytes);
       std::memcpy(grad.data, logits.data, bytes);
     }
-    const auto in = [&](auto applied) {
-      using T = decltype(applied);
-      rescale(problem, inner, static_cast<T*>(grad.data), static_cast<const T*>(upstream.data),
-              applied);
+    const auto in = [&](auto likely) {
+      using T = decltype(likely);
+      rescale(problem, inner, static_cast<T*>(grad.data),
+              static_cast<const std::uint8_t*>(call.operands.items[1]->data),
+              static_cast<const T*>(upstream.data), likely);
     };
     return type == Type::float32 ? in(static_cast<float>(options.likely_upstream))
                                  : in(options.likely_upstream);
@@ -149,6 +174,8 @@ inline void run(const Call& call) {
   set_c_order(problem.logits, logits.data, type, problem, inner);
   if (options.step == kLoss) {
     problem.row_loss = call.results.items[0]->data, problem.grad_scale = options.likely_upstream;
+    if (call.results.count > 1)
+      problem.is_unscaled = static_cast<bool*>(call.results.items[1]->data);
   } else {
     problem.row_weight = {upstream.data, core_type(upstream)};
   }
@@ -158,7 +185,7 @@ inline void run(const Call& call) {
   }
   if (targets.axes == logits.axes) {
     set_c_order(problem.probabilities, targets.data, core_type(targets), problem, inner);
-    evaluate(problem);
+    evaluate_stages(problem);
   } else {
     problem.labels = {targets.data, Type::int32};
     evaluate_labels(problem);

@@ -25,6 +25,10 @@ struct StagedProblem : Problem {
   // If given, these are the whole rows' statistics, and the call finishes and writes from them.
   const Statistics* statistics = nullptr;
 
+  // For a gradient that will be scaled again. If given, a row whose scaled gradient would come near
+  // to being flushed gets neither `grad_scale` nor its row weight, and this column says which.
+  bool* is_unscaled = nullptr;
+
   // If given, the loss is this divergence, and `probabilities` holds the teacher's logits.
   const Divergence* divergence = nullptr;
   // If set, `logits` holds weights, and a row's loss is their entropy.

@@ -82,6 +82,10 @@ class RowGroup {
     const bool plain = !plan_.has_mass && !plan_.weights && plan_.z_loss == 0 &&
                        problem_.focal_gamma == 0 && !problem_.hessian.data;
     plain ? find_losses<true>() : find_losses<false>();
+    if (problem_.is_unscaled) {
+      bool* const column = problem_.is_unscaled + first;
+      for (Index r = 0, n = rows; r < n; ++r) column[r] = scale[r] == 1;
+    }
     return emit_losses();
   }
 
@@ -158,6 +162,15 @@ class RowGroup {
     return V::load(lanes);
   }
 
+  // A row's gradient is at least as large as at its pivot. If that is 2^40 times the smallest
+  // normal number, all that 2^24 classes lose to flushing stays below one rounding of the row.
+  FX_INLINE void drop_scale_if_tiny(Index r, V gradient_at_pivot) {
+    const T least = T(0x1p40) * (problem_.out.type == Type::float64 ? kTiny<T> : kTiny<float>);
+    const V row_scale = V::load(scale + r), scaled = gradient_at_pivot * row_scale;
+    const auto is_tiny = (scaled < least) & (scaled > -least) & (V::Mask::load(label + r) >= 0);
+    select(is_tiny, 1, row_scale).store(scale + r);
+  }
+
   // The pivot is the class whose gradient could cancel: the label, or else the top class. Its
   // gradient is formed from the mass and the exponentials of the other classes.
   template <bool kPlain>
@@ -209,9 +222,10 @@ class RowGroup {
       }
       if_counted(r, loss).store(loss_ + r);
 
+      const V at_pivot = kPlain ? -other_exps : other_mass * pivot_exp - pivot_mass * other_exps;
+      if (problem_.is_unscaled) drop_scale_if_tiny(r, at_pivot * V::load(to_p + r));
       const V unit = V::load(scale + r) * V::load(to_p + r);
       (kPlain ? unit : unit * mass).store(factor + r);
-      const V at_pivot = kPlain ? -other_exps : other_mass * pivot_exp - pivot_mass * other_exps;
       (unit * at_pivot).store(pivot + r);
       if (!kPlain && problem_.hessian.data) {
         (rest * V::load(to_p + r)).store(top_rest + r);

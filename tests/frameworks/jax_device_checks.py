@@ -11,6 +11,7 @@ import optax
 from jax.sharding import AxisType, NamedSharding
 
 import fused_xent.jax as ours
+from fused_xent.jax._custom_call import _TARGET
 
 jax.config.update("jax_num_cpu_devices", 4)
 LOGITS = np.cos(np.arange(8 * 4 * 256, dtype="float32")).reshape(8, 4, 256)
@@ -45,7 +46,7 @@ for (name, targets), kind in itertools.product(TARGETS.items(), [AxisType.Auto, 
                 # Only the numbers of whole rows may travel, and those only between a row's shards.
                 gathered = re.findall(r"(\d+)\]\S* all-gather\(", compiled.as_text())
                 assert set(gathered) <= ({"2"} if spec[2] else set()), (name, kind, spec)
-                assert ("fused_xent_1" in compiled.as_text()) == (spec[2] is None)
+                assert (_TARGET in compiled.as_text()) == (spec[2] is None)
             if spec[1] is not None:
                 close(step(jax.vmap(function))(x, y), want)
                 close(

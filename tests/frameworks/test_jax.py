@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 import fused_xent
-from support import FLOAT_TYPES, assert_same_bits, batch, soft_targets
+from support import (
+    FLOAT_TYPES,
+    assert_rows_close,
+    assert_same_bits,
+    batch,
+    bounds,
+    numpy_reference,
+    soft_targets,
+)
 
 jax = pytest.importorskip("jax")
 optax = pytest.importorskip("optax")
@@ -111,6 +119,45 @@ def test_the_early_gradient_is_rescaled_for_each_pull_back(axis):
             x, y, axis=axis, reduction="sum", sample_weight=upstream
         )
         np.testing.assert_allclose(pull_back(upstream)[0], want.grad, 1e-6)
+
+
+@pytest.mark.parametrize("rows", [4, 4096])
+def test_a_tiny_gradient_in_a_batch_of_any_size(rows):
+    x, y = jnp.tile(jnp.float32([80, 0]), (rows, 1)), jnp.zeros(rows, int)
+    want = np.tile([-1.8048513e-35, 1.8048513e-35], (rows, 1))
+    np.testing.assert_allclose(jax.grad(lambda x: with_labels(x, y).sum())(x), want, 1e-5)
+    along = jnp.tile(jnp.float32([0, 1]), (rows, 1))
+    np.testing.assert_allclose(
+        jax.jvp(lambda x: with_labels(x, y), [x], [along])[1], want[:, 1], 1e-5
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("classes", "axis"), [(3, 0), (3, 1), (131, 1), (9001, 1)])
+def test_rows_of_every_confidence_under_any_upstream_gradient(name, dtype, classes, axis):
+    rows = 300
+    x, y = batch(rows, classes, dtype, spread=0.1)
+    x[np.arange(rows), y] = np.linspace(1, -np.log(np.finfo(dtype).tiny) - 2, rows)
+    if name == NAMES[0]:
+        y = np.moveaxis(np.arange(classes) == y[:, None], 1, axis).astype(dtype)
+    x = np.moveaxis(x, 1, axis)
+    relative, tiny = bounds(x.dtype)
+    with jax.enable_x64():
+        pull_back = jax.vjp(lambda x: getattr(ours, name)(x, y, axis), x)[1]
+        for pattern in [1], [1 / rows], [2**20, 1 / rows]:
+            upstream = np.resize(pattern, rows).astype(dtype)
+            want = numpy_reference(x, y, axis=axis, reduction="none", sample_weight=upstream).grad
+            assert_rows_close(pull_back(upstream)[0], want, relative, classes * tiny, axis)
+
+
+def test_the_core_rescales_an_early_gradient_of_the_formulas(monkeypatch):
+    """Only the batched backward pass is large enough for the core."""
+    monkeypatch.setattr("fused_xent.jax._custom_call._LEAST_LOGITS", 1000)
+    x, y = jnp.tile(jnp.float32([85, 0]), (64, 1)), jnp.zeros(64, int)
+    pull_back = jax.vjp(lambda x: with_labels(x, y), x)[1]
+    (got,) = jax.vmap(pull_back)(jnp.eye(64))
+    np.testing.assert_allclose(got[..., 1], np.exp(-85) * np.eye(64), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)

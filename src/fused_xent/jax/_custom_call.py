@@ -16,7 +16,7 @@ from fused_xent.jax._formulas import is_sharded
 
 # XLA quotes this name if a stored executable is loaded without the handler. The number must rise
 # whenever the operands or attributes change their meaning.
-_TARGET: Final = "fused_xent_1_needs_import_fused_xent.jax"
+_TARGET: Final = "fused_xent_2_needs_import_fused_xent.jax"
 # On fewer logits, XLA spends longer on making a custom call than the formulas take.
 _LEAST_LOGITS: Final = 4096
 # These have the structs of xla_abi.h.

@@ -4,7 +4,8 @@ The loss's tangent is a primitive of its own, whose transpose is the gradient. O
 forward pass already writes the gradient of a mean, which the backward pass rescales if it must. A
 half type has to be scaled before it is rounded, so there the backward pass runs the kernel again.
 
-That early gradient is only ever an extra operand, which formulas and derivatives pass over.
+That early gradient comes with a mask of the rows that are too small for the mean's factor, and go
+without it. The two are only ever extra operands, which formulas and derivatives pass over.
 """
 
 import functools
@@ -111,18 +112,18 @@ def _gradient_type(logits: Any, *_: Any, options: _Options) -> Any:
 
 
 def _loss_types(logits: Any, _: Any, options: _Options) -> Any:
-    early = _gradient_type(logits, options=options) if options.likely_upstream else []
-    return [*_per_row_type(logits, options=options), *early]
+    (value,) = _per_row_type(logits, options=options)
+    if not options.likely_upstream:
+        return [value]
+    return [value, value.update(dtype=jnp.dtype(bool)), *_gradient_type(logits, options=options)]
 
 
 def _loss(logits: Array, targets: Array, options: _Options) -> list[Array]:
     value = _formulas.loss(logits, targets, options.axis, options.spec)
     if not options.likely_upstream:
         return [value]
-    return [
-        value,
-        *_gradient(logits, targets, jnp.full_like(value, options.likely_upstream), options=options),
-    ]
+    is_unscaled = jnp.ones_like(value, bool)
+    return [value, is_unscaled, *_gradient(logits, targets, jnp.ones_like(value), options=options)]
 
 
 def _gradient(
@@ -155,7 +156,7 @@ def _lower_loss(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options
 
 def _lower_gradient(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options) -> Any:
     axis, spec, likely_upstream = options
-    step, used = (Step.RESCALE, (3, 2)) if likely_upstream else (Step.GRADIENT, (0, 1, 2))
+    step, used = (Step.RESCALE, (4, 3, 2)) if likely_upstream else (Step.GRADIENT, (0, 1, 2))
     own = ctx.replace(avals_in=[ctx.avals_in[i] for i in used])
     found = _custom_call.lower(
         own, step, [operands[i] for i in used], axis, spec, likely_upstream or 1
