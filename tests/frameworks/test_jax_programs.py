@@ -15,6 +15,7 @@ optax = pytest.importorskip("optax")
 import jax.numpy as jnp
 from jax import export
 
+import fused_xent
 import fused_xent.jax as ours
 from fused_xent.jax import _custom_call
 
@@ -58,9 +59,22 @@ def test_another_ffi_version_gets_the_formulas(tmp_path):
     header.write_text("#define XLA_FFI_API_MAJOR 1\n#define XLA_FFI_API_MINOR 3\n")
     found = run(
         f"import jax; jax.ffi.include_dir = lambda: {str(tmp_path)!r}{STEP}"
-        "print('custom_call' in step.lower(x, y).as_text(), step(x, y)[1][0, 1] * 4096)"
+        "print('custom_call' in step.lower(x, y).as_text(), step(x, y)[1][0, 1] * 4096)\n"
+        "import fused_xent; fused_xent.show_config()"
     )
-    assert found.split() == ["False", "1.0"]
+    assert found.startswith("False 1.0\n")
+    assert "JAX on the CPU: slower JAX operations (jaxlib's FFI version is 1.3, and" in found
+
+
+def test_show_config_says_whether_jax_gets_the_core(capsys, monkeypatch, tmp_path):
+    fused_xent.show_config()
+    assert "JAX on the CPU: cpp\n" in capsys.readouterr().out
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    fused_xent.show_config()
+    assert "FFI version is unknown" in capsys.readouterr().out
+    monkeypatch.delattr(jax.ffi, "include_dir")
+    fused_xent.show_config()
+    assert "JAX on the CPU: unusable (" in capsys.readouterr().out
 
 
 def test_a_compiled_program_follows_set_num_threads():

@@ -53,13 +53,9 @@ evaluate_dense: Final[Callable[..., Array | None]] = (
 )
 
 
-def xla_handler(minor_version: int) -> object | None:
-    """The capsule of xla_call.h, if there is a core."""
-    return (
-        None
-        if _why_no_cpp
-        else _core.xla_handler(ctypes.addressof(threads.native_count), minor_version)
-    )
+def xla_handler(minor_version: int) -> object:
+    """The capsule of xla_call.h. There must be a core."""
+    return _core.xla_handler(ctypes.addressof(threads.native_count), minor_version)
 
 
 def present() -> list[str]:

@@ -1,9 +1,7 @@
 """Lowers a primitive to the C++ core, through XLA's interface for custom calls."""
 
 import enum
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Final
 
 import jax
@@ -11,6 +9,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from fused_xent import _backends
+from fused_xent._backends import xla
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.jax._formulas import is_sharded
 
@@ -19,8 +18,6 @@ from fused_xent.jax._formulas import is_sharded
 _TARGET: Final = "fused_xent_2_needs_import_fused_xent.jax"
 # On fewer logits, XLA spends longer on making a custom call than the formulas take.
 _LEAST_LOGITS: Final = 4096
-# These have the structs of xla_abi.h.
-_SERVED_VERSIONS: Final = {(0, 1), (0, 2), (0, 3)}
 
 
 class Step(enum.IntEnum):
@@ -31,15 +28,7 @@ class Step(enum.IntEnum):
     RESCALE = 2
 
 
-def _ffi_version() -> tuple[int, ...]:
-    """It must be known beforehand, because a refused handler stops JAX's whole CPU backend."""
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    text = header.read_text("utf-8") if header.exists() else ""
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
-
-
-_version = _ffi_version()
-_handler = _backends.xla_handler(_version[1]) if _version in _SERVED_VERSIONS else None
+_handler = None if xla.why_no_handler() else _backends.xla_handler(xla.ffi_version()[1])
 if _handler is not None:
     jax.ffi.register_ffi_target(_TARGET, _handler)
     jax.ffi.register_ffi_target_as_batch_partitionable(_TARGET)
