@@ -1,4 +1,7 @@
+import copy
 import functools
+import inspect
+import pickle
 import runpy
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,10 +15,11 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from torch.testing import assert_close
-from transformers.loss.loss_utils import ForCausalLMLoss
+from torch.utils.checkpoint import checkpoint
+from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
-from fused_xent.transformers import causal_lm_loss
-from tiny_models import assert_same_step, step, tiny
+from fused_xent.transformers import causal_lm_loss, patch
+from tiny_models import CLASSES, DECODER, assert_fused_step, assert_same_step, batch, step, tiny
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -78,18 +82,101 @@ def test_the_loss_function_takes_options():
         causal_lm_loss(logits, labels[:, 1:])
 
 
+class LossModule(torch.nn.Module):
+    def forward(self, *args, **kwargs):
+        return causal_lm_loss(*args, **kwargs)
+
+
+def behind_wrappers(function, count):
+    inner = function if count == 1 else behind_wrappers(function, count - 1)
+    return lambda *args, **kwargs: inner(*args, **kwargs)
+
+
+LOSS_FUNCTIONS = {
+    "plain": causal_lm_loss,
+    "partial": functools.partial(causal_lm_loss, z_loss=0),
+    "in a module": behind_wrappers(LossModule(), 1),
+    "behind three wrappers": behind_wrappers(causal_lm_loss, 3),
+    "with other arguments": lambda logits, labels, *_, **__: causal_lm_loss(logits, labels + 0),
+}
+
+
 @pytest.mark.parametrize("kind", ["t5gemma", "llama"])
-def test_the_loss_function_shifts_only_where_the_models_own_does(kind):
+@pytest.mark.parametrize("way", LOSS_FUNCTIONS)
+def test_the_loss_function_shifts_only_where_the_models_own_does(kind, way):
     model = tiny(kind)
     want = step(model)
-    model.loss_function = functools.partial(causal_lm_loss, z_loss=0)
+    model.loss_function = LOSS_FUNCTIONS[way]
+    assert_same_step(step(model), want)
+    assert_same_step(step(copy.deepcopy(model)), want)
+    assert_fused_step(patch(model), want)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"), [("modernbert", "MaskedLM"), ("llama", "TokenClassification")]
+)
+def test_the_loss_function_does_not_shift_for_other_tasks(kind, task):
+    config = transformers.AutoConfig.for_model(kind, **DECODER, num_labels=CLASSES)
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
+    want, model.loss_function = step(model), LOSS_FUNCTIONS["in a module"]
     assert_same_step(step(model), want)
 
 
-def test_the_loss_function_compiles_whole():
-    model = tiny("llama")
+@pytest.mark.parametrize("kind", ["t5gemma", "llama"])
+def test_the_loss_function_compiles_whole(kind):
+    model = tiny(kind)
     want, model.loss_function = step(model), causal_lm_loss
     assert_same_step(step(torch.compile(model, fullgraph=True, backend="aot_eager")), want)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler looks at its inputs.
+def test_a_compiled_loss_function_follows_each_model_that_shares_it():
+    shared = torch.compile(causal_lm_loss, fullgraph=True, backend="aot_eager")
+    for model in tiny("llama"), tiny("t5gemma"):
+        want, model.loss_function = step(model), shared
+        assert_same_step(step(model), want)
+
+
+def test_a_models_alignment_reaches_no_other_loss():
+    model, teacher, data = tiny("t5gemma"), tiny("llama"), batch()
+    want, teacher.loss_function = teacher(**data), causal_lm_loss
+    losses = []
+
+    def failing_loss(*args, **kwargs):
+        losses.append(teacher(**data).loss)
+        raise ZeroDivisionError
+
+    model.loss_function = failing_loss
+    with pytest.raises(ZeroDivisionError):
+        model(**data)
+    losses.append(causal_lm_loss(want.logits, data["labels"]))
+    assert_close(losses, [want.loss, want.loss])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_would_shift_in_its_second_run_is_refused(reentrant):
+    def checkpointed(logits, labels, *_, shifts=True):
+        loss = functools.partial(causal_lm_loss, shift_labels=None if shifts else labels)
+        return checkpoint(loss, logits, labels, use_reentrant=reentrant)
+
+    model = tiny("t5gemma")
+    want, model.loss_function = step(model), checkpointed
+    with pytest.raises(ValueError, match="pass shift_labels=labels"):
+        step(model)
+    model.loss_function = functools.partial(checkpointed, shifts=False)
+    assert_same_step(step(model), want)
+
+
+def test_a_loss_function_stays_within_reach():
+    model, own = tiny("t5gemma"), functools.partial(causal_lm_loss)
+    assert model.loss_function is ForMaskedLMLoss
+    want, model.loss_function = step(model), own
+    model.loss_function.epoch = 3
+    assert own.epoch == model.loss_function.epoch == 3
+    assert model.loss_function == own
+    assert inspect.signature(model.loss_function) == inspect.signature(own)
+    model.loss_function = functools.partial(model.loss_function, z_loss=0)
+    assert_same_step(step(pickle.loads(pickle.dumps(model))), want)
 
 
 def test_the_distillation_example_learns():

@@ -1,15 +1,13 @@
 """Next-token loss, with the arguments that Transformers passes."""
 
-import inspect
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.loss.loss_utils import LOSS_MAPPING, ForMaskedLMLoss
 
 from fused_xent.torch import cross_entropy
 from fused_xent.torch._call import Number
+from fused_xent.transformers._alignment import labels_are_aligned
 from fused_xent.transformers._scope import check_label_count, current
 
 
@@ -33,7 +31,7 @@ def causal_lm_loss(
 
     The keywords are those of `fused_xent.torch.cross_entropy`. Bind them with `functools.partial`.
     """
-    if shift_labels is None and _caller_aligns_labels():
+    if shift_labels is None and labels_are_aligned():
         shift_labels = labels
     elif shift_labels is None:
         # Shifting the labels, not the logits, leaves the gradient in one piece.
@@ -56,18 +54,3 @@ def causal_lm_loss(
     if current.scope is not None:
         return current.scope.cross_entropy(logits, target, options)
     return cross_entropy(logits, target, **options)
-
-
-def _caller_aligns_labels() -> bool:
-    """A model whose own loss does not shift, such as T5Gemma, says so in none of the arguments."""
-    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
-    for _ in range(5):
-        if frame is None:
-            return False
-        if frame.f_code.co_name == "forward" and "self" in frame.f_locals:
-            return (
-                LOSS_MAPPING.get(getattr(frame.f_locals["self"], "loss_type", ""))
-                is ForMaskedLMLoss
-            )
-        frame = frame.f_back
-    return False
