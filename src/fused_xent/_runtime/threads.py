@@ -4,14 +4,16 @@ import contextlib
 import ctypes
 import os
 
+# `joblib.cpu_count` is the same, but gives 1 wherever joblib cannot start processes.
+from joblib.externals.loky import cpu_count
+
 from fused_xent._version import __version__
 
 _MOST = 4096
 
 
 def _default_count() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cpus: int = cpu_count()
     own = os.environ.get("FUSED_XENT_NUM_THREADS", "").strip()
     # OpenMP allows a list, one entry for each level of nesting. Its faults are not ours to report.
     cap = own or os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
