@@ -170,3 +170,19 @@ def test_prediction_tells_apart_logits_that_the_softcap_merges(xent, width):
     logits = np.full((1, width), 500, np.float32)
     logits[0, -2] = 501
     assert xent(logits, [0], softcap=2.0, extras=["prediction"]).prediction[0] == width - 2
+
+
+def test_a_row_whose_label_has_the_weight_0_still_counts(xent, width):
+    logits = batch(3, width)[0]
+    logits[1, 0], logits[2, 1] = -np.inf, np.nan
+    got = xent(logits, [0, 0, 0], weight=np.arange(width), reduction="none")
+    np.testing.assert_array_equal(got.loss, [0, 0, np.nan])
+    np.testing.assert_array_equal(got.grad, np.repeat([[0], [0], [np.nan]], width, 1))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_row_weight_near_the_largest_float32(xent, width, order):
+    logits, labels = batch(3, width)
+    logits[1, labels[1]] = 25
+    options = {"sample_weight": [1, 1e38, 0], "reduction": "none"}
+    check(xent, logits.copy(order), labels, **options)

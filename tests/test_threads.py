@@ -1,9 +1,9 @@
 """Equal bits on any thread count, concurrent callers, fork, and the thread controls."""
 
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import joblib
 import numpy as np
 import pytest
 import threadpoolctl
@@ -32,9 +32,10 @@ def test_same_bits_on_any_number_of_threads(xent, shape, dtype, soft):
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_a_row_does_not_depend_on_its_neighbours_or_address(xent, width, dtype):
+@pytest.mark.parametrize("option", [{}, {"softcap": 5.0}, {"label_smoothing": 0.1}], ids=str)
+def test_a_row_does_not_depend_on_its_neighbours_or_address(xent, width, dtype, option):
     logits, labels = batch(70, width, dtype)
-    options = {"reduction": "none", "label_smoothing": 0.1}
+    options = {"reduction": "none", **option}
     want = xent(logits, labels, **options)
     for row in range(0, 70, 3):
         moved = np.zeros(width + row, dtype)[row:]
@@ -42,6 +43,32 @@ def test_a_row_does_not_depend_on_its_neighbours_or_address(xent, width, dtype):
         got = xent(moved, labels[row], out=moved, **options)
         assert_same_bits(got.loss, want.loss[row])
         assert_same_bits(got.grad, want.grad[row])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("label", "class_weight", "row_weight"),
+    [
+        (0, 0, 1),
+        (0, 1e30, 1),
+        (0, np.nan, 1),
+        (-100, 1, 1),
+        *((1, 1, row_weight) for row_weight in (0, 1e-30, 1e30, np.inf, np.nan)),
+    ],
+)
+def test_a_row_does_not_depend_on_another_rows_label_or_weight(
+    xent, width, dtype, label, class_weight, row_weight
+):
+    logits, labels = batch(20, width, dtype)
+    labels, weight, sample_weight = np.maximum(labels, 1), np.ones(width), np.ones(20)
+    weight[0] = class_weight
+    options = {"reduction": "none", "weight": weight, "sample_weight": sample_weight}
+    want = xent(logits, labels, **options)
+    labels[0], sample_weight[0] = label, row_weight
+    got = xent(logits, labels, **options)
+    assert_same_bits(got.loss[1:], want.loss[1:])
+    assert_same_bits(got.grad[1:], want.grad[1:])
 
 
 def test_concurrent_callers(xent):
@@ -115,8 +142,36 @@ def test_calls_that_outlast_the_main_thread(name, daemon):
 def test_default_thread_count(own, openmp, cap):
     code = "import fused_xent; print(fused_xent.get_num_threads())"
     done = run_python(code, FUSED_XENT_NUM_THREADS=own, OMP_NUM_THREADS=openmp)
-    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    assert int(done.stdout) == min(cpus, cap or 999)
+    assert int(done.stdout) == min(joblib.cpu_count(), cap or 999)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="imitates Linux's control groups")
+@pytest.mark.parametrize(
+    ("quota", "environment", "count"),
+    [
+        ("250000 100000", {}, 3),
+        ("10000 100000", {}, 1),
+        ("max 100000", {}, 16),
+        ("", {}, 16),
+        ("250000 100000", {"OMP_NUM_THREADS": "2"}, 2),
+        ("250000 100000", {"FUSED_XENT_NUM_THREADS": "8"}, 3),
+        ("250000 100000", {"JOBLIB_MULTIPROCESSING": "0"}, 3),
+    ],
+)
+def test_default_thread_count_keeps_within_the_cpu_quota(quota, environment, count):
+    code = f"""
+        import builtins, io, os
+        path, real_open, real_exists = "/sys/fs/cgroup/cpu.max", open, os.path.exists
+        os.cpu_count, os.sched_getaffinity = lambda: 16, lambda _: set(range(16))
+        os.path.exists = lambda p: p == path if "/cgroup/" in str(p) else real_exists(p)
+        builtins.open = lambda p, *args, **kwargs: (
+            io.StringIO({quota!r}) if p == path else real_open(p, *args, **kwargs)
+        )
+        import fused_xent
+        print(fused_xent.get_num_threads())
+    """
+    done = run_python(code, **{"FUSED_XENT_NUM_THREADS": "", "OMP_NUM_THREADS": ""} | environment)
+    assert done.stdout.strip() == str(count), done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's affinity")

@@ -1,5 +1,6 @@
 """The Numba backend: chooses a kernel, and prepares what it needs of each row."""
 
+import dataclasses
 import functools
 import math
 
@@ -100,20 +101,28 @@ def evaluate(problem: Problem, /) -> float:
 
 
 def _is_common(problem: Problem) -> bool:
-    """Whether labelled.py can take it."""
-    loss = problem.loss
-    others = problem.hessian, problem.logsumexp, problem.entropy, problem.prediction, problem.shard
+    """Whether labelled.py can take it. No row has a say, or it would change the others' bits."""
     return (
         problem.labels is not None
         and problem.logits.dtype in (FLOAT32, FLOAT64)
-        and all(other is None for other in others)
-        and not (loss.label_smoothing or loss.z_loss or loss.focal_gamma)
-        and loss.suits_float32()
+        and _uses_only(problem, labelled.SERVED_FIELDS)
+        and _uses_only(problem.loss, labelled.SERVED_OPTIONS)
+        and problem.loss.suits_float32()
     )
 
 
+def _uses_only(given: Problem | CrossEntropy, served: frozenset[str]) -> bool:
+    """Whether every other field has its default."""
+    for field in dataclasses.fields(given):
+        if field.name not in served:
+            value = getattr(given, field.name)
+            if value is not None if field.default is None else value != field.default:
+                return False
+    return True
+
+
 def _evaluate_common(problem: Problem) -> float | None:
-    """None, with nothing written, for a class weight of 0, or a scale that is undefined or huge."""
+    """None, with nothing written, for a scale that is undefined or huge."""
     assert problem.labels is not None
     labels, weights = problem.labels, None
     rows, classes = len(labels), problem.logits.shape[-1]
@@ -127,11 +136,9 @@ def _evaluate_common(problem: Problem) -> float | None:
     if denominator + (0 if problem.ignore_index is None else skipped) < rows:
         call = _Call(problem)
         labels, weights, denominator, ignored = call.labels, call.shares, call.denominator, -1
-        if (weights == 0).sum() != (call.weights == 0).sum():
-            return None
+        labels[call.weights == 0] = ignored
     divisor = denominator if problem.divisor is None else problem.divisor
-    heaviest = 1 if weights is None else np.abs(weights).max(initial=0)
-    if divisor == 0 or not abs(heaviest * problem.grad_scale / divisor) < 2.0**90:
+    if divisor == 0 or not abs(problem.grad_scale / divisor) < 2.0**90:
         return None
     tasks, losses = new_task(labelled.TASK, problem), np.empty(rows)
     task = tasks[0]

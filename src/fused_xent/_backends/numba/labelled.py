@@ -27,6 +27,13 @@ from fused_xent._backends.numba.primitives import (
 )
 from fused_xent._backends.protocol import Array
 
+# What this kernel reads of a Problem and of its loss. One that uses anything else goes elsewhere.
+SERVED_FIELDS: Final = frozenset(
+    {"logits", "loss", "threads", "labels", "ignore_index", "weight", "sample_weight"}
+    | {"divisor", "grad_scale", "out", "row_loss"}
+)
+SERVED_OPTIONS: Final = frozenset({"ignore_index", "temperature", "softcap"})
+
 TASK: Final = np.dtype(
     [(name, UNIT) for name in ("temperature", "half_softcap")]
     + [(name, "f8") for name in ("softcap", "scale")]
@@ -36,6 +43,8 @@ TASK: Final = np.dtype(
 # Up to here, transposing rows costs less than the ends of their loops.
 _MOST_SHORT_CLASSES: Final = 48
 _SHORT_ROWS: Final = 128
+# A larger factor may not fit a float32, so it multiplies the row's finished gradient, as a double.
+_MOST_SCALE: Final = 2.0**120
 
 
 class _Rows(NamedTuple):
@@ -59,10 +68,21 @@ def count_labels(labels: int, rows: int, classes: int, ignored: int) -> tuple[in
 
 
 @compiled()
+def _counts(task: Record, row: int) -> bool:
+    """A row whose class has the weight 0 still counts, so that a NaN in it shows."""
+    return bool(int64s(task.labels)[row] != task.ignored)
+
+
+@compiled()
 def _weight(task: Record, row: int) -> float:
-    if task.weights:
-        return float(doubles(task.weights)[row])
-    return 0.0 if int64s(task.labels)[row] == task.ignored else 1.0
+    return float(doubles(task.weights)[row]) if task.weights else 1.0
+
+
+@compiled()
+def _apply_huge_scale(task: Record, row: int, out: Pointer, start: int) -> None:
+    scale = _weight(task, row) * task.scale
+    for c in range(task.classes if abs(scale) > _MOST_SCALE else 0):
+        out[start + c * task.out.step] *= scale
 
 
 @compiled()
@@ -76,10 +96,10 @@ def _finish(task: Record, row: int, gap: float, e: float, others: float) -> tupl
     # This is faster than log1p, and as good if the storage is narrower than a double.
     rest = others + (e - 1)
     log_total = math.log1p(rest) if task.logits.code == F64 or rest < 1e-7 else math.log(whole)
-    doubles(task.losses)[row] = (
-        weight * (log_total + gap * task.temperature.inverse) if weight else 0
-    )
-    factor = weight * task.scale / whole
+    loss = weight * (log_total + (gap * task.temperature.inverse if weight else 0))
+    doubles(task.losses)[row] = loss if _counts(task, row) else 0
+    scale = weight * task.scale
+    factor = (1 if abs(scale) > _MOST_SCALE else scale) / whole
     return factor, -others * factor
 
 
@@ -131,8 +151,10 @@ def _run_short(task: Record, first: int, rows: int, x: _Rows, out: _Rows, memory
     for c in range(n):
         for r in range(rows):
             out.start[r * out.step + c * out_step] = z[c * lanes + r]
+    for r in range(rows if task.weights else 0):
+        _apply_huge_scale(task, first + r, out.start, r * out.step)
     for r in range(rows):
-        for c in range(0 if _weight(task, first + r) else n):
+        for c in range(0 if _counts(task, first + r) else n):
             out.start[r * out.step + c * out_step] = 0
 
 
@@ -146,7 +168,7 @@ def _class_of(task: Record, label: int) -> int:
 def _run_long(task: Record, row: int, x: Pointer, out: Pointer, memory: Array) -> None:
     n, label = task.classes, int64s(task.labels)[row]
     z, slopes = pointer_into(memory, 0), pointer_into(memory, n)
-    if _weight(task, row) == 0:
+    if not _counts(task, row):
         doubles(task.losses)[row] = 0
         for c in range(n if task.out.address else 0):
             out[c * task.out.step] = 0
@@ -166,13 +188,14 @@ def _run_long(task: Record, row: int, x: Pointer, out: Pointer, memory: Array) -
         for c in range(n):
             out[c] = z[c] * narrow
         out[label] = at_label
-        return
-    for c in range(n):
-        z[c] *= narrow
-    z[label] = at_label
-    for c in range(n if task.softcap else 0):
-        z[c] *= slopes[c]
-    copy(z, 1, n, out, task.out.step)
+    else:
+        for c in range(n):
+            z[c] *= narrow
+        z[label] = at_label
+        for c in range(n if task.softcap else 0):
+            z[c] *= slopes[c]
+        copy(z, 1, n, out, task.out.step)
+    _apply_huge_scale(task, row, out, 0)
 
 
 @entry_point
