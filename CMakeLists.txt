@@ -4,7 +4,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(fused_xent VERSION ${version} LANGUAGES NONE)
 
 set(FUSED_XENT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
-option(FUSED_XENT_TESTS "Build the check of the core that needs no Python" OFF)
+option(FUSED_XENT_TESTS "Build the checks of the core that need no Python" OFF)
 option(FUSED_XENT_WERROR "Treat compiler warnings as errors" OFF)
 
 set(missing "")
@@ -63,17 +63,34 @@ target_include_directories(fused_xent_core INTERFACE
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(fused_xent_core PRIVATE Threads::Threads)
 
-# Builds the kernels into the namespace `name`, with the compiler flags that follow it.
-function(fused_xent_add_instruction_set name)
+if(FUSED_XENT_TESTS)
+  enable_testing()
+  foreach(check core_check math_check)
+    add_executable(${check} tests/cpp/${check}.cpp)
+    fused_xent_configure(${check})
+    target_link_libraries(${check} PRIVATE fused_xent::core Threads::Threads)
+    add_test(NAME ${check} COMMAND ${check})
+  endforeach()
+endif()
+
+# Adds `source` to `owner`, built into the namespace `name` with the compiler flags that follow it.
+function(fused_xent_add_source owner source name)
   string(TOUPPER ${name} upper)
-  set(target fused_xent_${name})
-  add_library(${target} OBJECT cpp/kernels/kernels.cpp)
+  set(target ${owner}_${name})
+  add_library(${target} OBJECT ${source})
   fused_xent_configure(${target})
   target_compile_definitions(${target} PRIVATE FUSED_XENT_TARGET=${name} FUSED_XENT_${upper})
   # The kernels rely on inlining in any build type, on IEEE rules, and on placing each FMA themselves.
   target_compile_options(${target} PRIVATE
     ${kernel_optimization} -fno-fast-math -ffp-contract=off -fno-trapping-math ${ARGN})
-  target_sources(fused_xent_core PRIVATE $<TARGET_OBJECTS:${target}>)
+  target_sources(${owner} PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+function(fused_xent_add_instruction_set name)
+  fused_xent_add_source(fused_xent_core cpp/kernels/kernels.cpp ${name} ${ARGN})
+  if(FUSED_XENT_TESTS)
+    fused_xent_add_source(math_check tests/cpp/math_functions.cpp ${name} ${ARGN})
+  endif()
 endfunction()
 
 fused_xent_add_instruction_set(portable)
@@ -87,14 +104,6 @@ if(FUSED_XENT_X86)
 elseif(FUSED_XENT_ARM)
   target_compile_definitions(fused_xent_core PRIVATE FUSED_XENT_ARM)
   fused_xent_add_instruction_set(neon)
-endif()
-
-if(FUSED_XENT_TESTS)
-  enable_testing()
-  add_executable(core_check tests/cpp/core_check.cpp)
-  fused_xent_configure(core_check)
-  target_link_libraries(core_check PRIVATE fused_xent::core Threads::Threads)
-  add_test(NAME core_check COMMAND core_check)
 endif()
 
 if(SKBUILD)

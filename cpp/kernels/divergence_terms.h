@@ -54,7 +54,7 @@ FX_INLINE Excess<V> exp_and_excess(V x) {
   const V power = (rounded.template as<Bits>() << Format<T>::kMantissa).template as<T>();
   const V f = fma(minus_n, T(kLow), fma(minus_n, T(kHigh), x));
   const V rest = excess_series(f), part = f + rest, lack = power - 1;
-  return {fma(power, part, power), fma(power, part, lack),
+  return {times_1_plus(power, part), fma(power, part, lack),
           fma(power, rest, fma(lack, f, fma(minus_n, T(kLn2), lack)))};
 }
 

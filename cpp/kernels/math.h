@@ -54,6 +54,12 @@ FX_INLINE V polynomial(V x, const T (&coefficients)[K]) {
   return sum;
 }
 
+// power (1 + part). Without an FMA, power * part could be flushed where the result is not.
+template <class V>
+FX_INLINE V times_1_plus(V power, V part) {
+  return native::kHasFma ? fma(power, part, power) : (part + 1) * power;
+}
+
 // exp(x / unit) for x <= 0, within 3 ulp. The division is part of the range reduction, so it costs
 // no time and no accuracy. Exactly 1 at 0, never above 1, 0 where it would be subnormal, NaN for
 // NaN.
@@ -78,7 +84,7 @@ class Exp {
     }
   }
 
-  // kUnitIs1 saves a step: log2(e) is so close to a T that x is the larger source of error.
+  // kUnitIs1 saves a step, and adds up to |x| / 4 ulp: less than one rounding of x does.
   template <bool kUnitIs1 = false, int N>
   FX_INLINE Vec<T, N> operator()(Vec<T, N> x) const {
     Vec<T, N> power;
@@ -92,7 +98,7 @@ class Exp {
     Vec<T, N> power;
     const Vec<T, N> f = reduce(x, power), part = f * polynomial(f, Format<T>::kExp2m1);
     minus_1 = fma(power, part, power - 1);
-    return fma(power, part, power);
+    return times_1_plus(power, part);
   }
 
   // Returns f in [-1/2, 1/2] and a power of two such that exp(x / unit) = power * 2^f.
@@ -147,7 +153,7 @@ FX_INLINE Vec<T, N> log1p(Vec<T, N> x) {
   return log.value();
 }
 
-// cap * tanh(x / cap) within 4 ulp, and its slope, which keeps its relative accuracy in the tails.
+// cap * tanh(x / cap) within 5 ulp, and its slope within 6, in the tails too.
 // Infinities pass through with slope 1.
 template <class T>
 class Softcap {
@@ -162,12 +168,12 @@ class Softcap {
     const V minus_size = (x.template as<Int<T>>() | sign).template as<T>();
     V decay_minus_1;
     const V decay = exp_(minus_size, decay_minus_1);
-    const V inverse = 1 / (decay_minus_1 + 2);
-    const V size = decay_minus_1 * inverse * -cap_;
+    const V minus_tanh = decay_minus_1 / (decay_minus_1 + 2), tanh_plus_1 = 1 - minus_tanh;
+    const V size = minus_tanh * -cap_;
     const V capped =
         (size.template as<Int<T>>() | (x.template as<Int<T>>() & sign)).template as<T>();
     const auto unchanged = (minus_size == -kInfinity<T>) | (minus_size > -linear_below_);
-    slope = select(unchanged, 1, decay * 4 * inverse * inverse);
+    slope = select(unchanged, 1, decay * tanh_plus_1 * tanh_plus_1);
     return select(unchanged, x, capped);
   }
 
