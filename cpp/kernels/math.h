@@ -46,11 +46,12 @@ struct Format<double> {
 constexpr double kLn2 = 0.6931471805599453, kLn2Rest = 2.3190468138462996e-17;
 constexpr double kLog2E = 1.4426950408889634, kLog2ERest = 2.0355273740931033e-17;
 
-template <class V, class T, int K>
+// From the coefficient `kFirst` on.
+template <int kFirst = 0, class V, class T, int K>
 FX_INLINE V polynomial(V x, const T (&coefficients)[K]) {
   V sum = coefficients[K - 1];
 #pragma GCC unroll 16
-  for (int k = K - 2; k >= 0; --k) sum = fma(sum, x, coefficients[k]);
+  for (int k = K - 2; k >= kFirst; --k) sum = fma(sum, x, coefficients[k]);
   return sum;
 }
 
@@ -66,7 +67,7 @@ FX_INLINE V times_1_plus(V power, V part) {
 template <class T>
 class Exp {
  public:
-  explicit Exp(double unit) {
+  explicit Exp(double unit) : unit_(static_cast<T>(unit)) {
     const double rate = kLog2E / unit;
     rate_ = static_cast<T>(rate);
     floor_ = static_cast<T>(-Format<T>::kBias / rate);
@@ -96,7 +97,10 @@ class Exp {
   template <int N>
   FX_INLINE Vec<T, N> operator()(Vec<T, N> x, Vec<T, N>& minus_1) const {
     Vec<T, N> power;
-    const Vec<T, N> f = reduce(x, power), part = f * polynomial(f, Format<T>::kExp2m1);
+    const Vec<T, N> f = reduce(x, power), curve = f * f * polynomial<1>(f, Format<T>::kExp2m1);
+    // The linear term is added last, with the fewest roundings. Near 0 it is just x / unit.
+    Vec<T, N> part = fma(f, Format<T>::kExp2m1[0], curve);
+    if constexpr (!native::kHasFma) part = select(power == 1, x / unit_ + curve, part);
     minus_1 = fma(power, part, power - 1);
     return times_1_plus(power, part);
   }
@@ -116,7 +120,7 @@ class Exp {
 
  private:
   using Bits = typename Format<T>::Bits;
-  T rate_, floor_, low_, high_ = 0;
+  T unit_, rate_, floor_, low_, high_ = 0;
 };
 
 // A positive normal x as 2^exponent (1 + f), with 1 + f between the square roots of 1/2 and 2.
@@ -153,13 +157,15 @@ FX_INLINE Vec<T, N> log1p(Vec<T, N> x) {
   return log.value();
 }
 
-// cap * tanh(x / cap) within 5 ulp, and its slope within 6, in the tails too.
+// cap * tanh(x / cap) within 4 ulp, and its slope within 6, in the tails too.
 // Infinities pass through with slope 1.
 template <class T>
 class Softcap {
  public:
   explicit Softcap(double cap)
-      : exp_(cap / 2), cap_(static_cast<T>(cap)), linear_below_(static_cast<T>(cap * 0x1p-27)) {}
+      : exp_(cap / 2),
+        minus_half_cap_(static_cast<T>(-cap / 2)),
+        linear_below_(static_cast<T>(cap * 0x1p-27)) {}
 
   template <int N>
   FX_INLINE Vec<T, N> operator()(Vec<T, N> x, Vec<T, N>& slope) const {
@@ -169,7 +175,9 @@ class Softcap {
     V decay_minus_1;
     const V decay = exp_(minus_size, decay_minus_1);
     const V minus_tanh = decay_minus_1 / (decay_minus_1 + 2), tanh_plus_1 = 1 - minus_tanh;
-    const V size = minus_tanh * -cap_;
+    // As tanh = (1 - decay) (1 + tanh) / 2, the quotient's roundings reach only the smaller term.
+    const V first_term = decay_minus_1 * minus_half_cap_;
+    const V size = fma(-first_term, minus_tanh, first_term);
     const V capped =
         (size.template as<Int<T>>() | (x.template as<Int<T>>() & sign)).template as<T>();
     const auto unchanged = (minus_size == -kInfinity<T>) | (minus_size > -linear_below_);
@@ -179,7 +187,7 @@ class Softcap {
 
  private:
   Exp<T> exp_;
-  T cap_, linear_below_;
+  T minus_half_cap_, linear_below_;
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

@@ -82,7 +82,7 @@ class Sweep {
         continue;
       }
       const Exact ratio = got.x / Exact(cap), decay = std::exp(-2 * std::fabs(ratio));
-      expect("softcap", got.x, got.first, cap * std::tanh(ratio), 5);
+      expect("softcap", got.x, got.first, cap * std::tanh(ratio), 4);
       // The slope is 0 where this exponential is.
       if (decay < 2 * Limits::min()) {
         require("a slope vanishes", got.x, got.second >= 0 && got.second < 16 * Limits::min());
