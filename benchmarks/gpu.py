@@ -45,10 +45,11 @@ DIVERGENCES = [
     (float32, (65536, 1000), 0.0),
     (float32, (256, 1000), 0.0),
 ]
+LINEAR_FORMS = [(8192, 4096, 128256), (16384, 2048, 151936), (16384, 768, 50257)]
 
 
 def milliseconds(step: Step) -> float:
-    """The median of 7 runs of calls in a row. Python's time counts where the device waits on it."""
+    """The median of 5 runs of calls in a row. Python's time counts where the device waits on it."""
 
     def run(calls: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -61,7 +62,7 @@ def milliseconds(step: Step) -> float:
         return start.elapsed_time(end) / calls
 
     calls = max(2, int(15 / run(2)))
-    return statistics.median(run(calls) for _ in range(7))
+    return statistics.median(run(calls) for _ in range(5))
 
 
 def peak_mib(step: Step) -> float:
@@ -162,13 +163,14 @@ def time_divergences() -> None:
         print_row(title(dtype, shape, f"beta {beta:g}"), *times)
 
 
+def plain_linear_loss(x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+    return F.cross_entropy((x @ w.T).float(), y)
+
+
 def time_linear_form(tokens: int, hidden: int, classes: int) -> None:
     x = torch.randn(tokens, hidden, device="cuda").bfloat16().requires_grad_()
     w = (0.02 * torch.randn(classes, hidden, device="cuda")).bfloat16().requires_grad_()
     y = torch.randint(classes, (tokens,), device="cuda")
-
-    def plain(x: Tensor, w: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy((x @ w.T).float(), y)
 
     @torch.no_grad()
     def products() -> object:
@@ -176,12 +178,16 @@ def time_linear_form(tokens: int, hidden: int, classes: int) -> None:
         return logits @ w, logits.T @ x
 
     torch.compiler.reset()
-    losses = [linear_cross_entropy, plain, torch.compile(plain, dynamic=False)]
+    losses = [
+        linear_cross_entropy,
+        plain_linear_loss,
+        torch.compile(plain_linear_loss, dynamic=False),
+    ]
     with contextlib.suppress(ImportError):
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
         losses.append(liger_fused_linear_cross_entropy)
-    cells, wanted = [], torch.autograd.grad(plain(x, w, y), (x, w))
+    cells, wanted = [], torch.autograd.grad(plain_linear_loss(x, w, y), (x, w))
     for loss in losses:
 
         def step(loss: Callable[..., Tensor] = loss) -> tuple[Tensor, ...]:
@@ -195,7 +201,7 @@ def time_linear_form(tokens: int, hidden: int, classes: int) -> None:
 
 def time_linear_forms() -> None:
     print_head("three products", "fused-xent", "torch", "torch.compile", "Liger")
-    for sizes in (8192, 4096, 128256), (32768, 2048, 151936), (16384, 768, 50257):
+    for sizes in LINEAR_FORMS:
         time_linear_form(*sizes)
 
 

@@ -33,7 +33,7 @@ def check_rows_and_numbers_do_not_compile_anew():
         labels = torch.zeros(rows + 1, dtype=torch.int64)[rows % 2 :][:rows]
         logits = torch.zeros(rows, 5001, dtype=torch.bfloat16)
         found |= set(compile_call(logits, labels, **dict.fromkeys(names, number)))
-    assert sorted(kernel.name for kernel in found) == ["add_up", "cross_entropy"]
+    assert sorted(kernel.name for kernel in found) == ["add_up", "softmax_loss"]
 
 
 def check_wide_rows_move_in_vectors_and_use_the_budgeted_instructions():
@@ -66,12 +66,10 @@ def check_every_branch_of_the_kernels():
         compile_call(ones(2, 3), -1, function)
     assert len(compile_call(x, label_smoothing=0.1)) == 3  # Few long rows take the stages apart.
     with compiling_for(target):
-        for reduction, upstream in ("mean", ones(())), ("none", ones(2)):
+        for reduction, upstream, loss in ("mean", ones(()), None), ("none", ones(2), Divergence()):
             given = ones(2, 3), Targets(ones(2, 3)), read_call(-1, reduction, None)
-            _triton.write(*given, _triton.evaluate(*given, keeps=True)[1], ones(2, 3), upstream)
-        kept = _triton.room_for_divergence(x, x, Divergence())
-        for grad in None, x:
-            _triton.diverge(x, x, ones(2), Divergence(), grad, ones(()), kept)
+            kept = _triton.evaluate(*given, divergence=loss, keeps=True)[1]
+            _triton.write(*given, kept, ones(2, 3), upstream, loss)
 
 
 check_rows_and_numbers_do_not_compile_anew()

@@ -78,6 +78,12 @@ def accelerator(request, device, monkeypatch):
     return device
 
 
+@pytest.fixture(params=range(5))
+def share(request):
+    """A slice of the seeds. On a GPU most random problems compile, so workers must share them."""
+    return slice(request.param, None, 5)
+
+
 @pytest.fixture
 def xent(device):
     return by_way_of(device, fused_xent.fused_softmax_xent)

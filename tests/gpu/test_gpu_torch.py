@@ -25,11 +25,13 @@ from fused_xent.torch import (
     _self_check,
     _triton,
     cross_entropy,
+    divergence,
     linear_cross_entropy,
     linear_divergence,
     linear_token_log_probs,
     token_log_probs,
 )
+from fused_xent.torch._products import Products
 from torch_models import eager, transformed
 
 
@@ -75,8 +77,8 @@ def seeds(device):
 
 
 @pytest.mark.parametrize("way", [eager, transformed])
-def test_random_problems(accelerator, way):
-    for seed in seeds(accelerator):
+def test_random_problems(accelerator, way, share):
+    for seed in seeds(accelerator)[share]:
         with seeded(seed) as rng:
             logits, targets, options = hard_problem(rng)
             options.pop("extras", None)
@@ -85,8 +87,8 @@ def test_random_problems(accelerator, way):
             check(call, logits, targets, **options)
 
 
-def test_random_linear_problems(accelerator):
-    for seed in seeds(accelerator)[::2]:
+def test_random_linear_problems(accelerator, share):
+    for seed in seeds(accelerator)[::2][share]:
         with seeded(seed) as rng:
             call = functools.partial(test_random_torch.linear_xent, on(accelerator, eager), False)
             check_linear_problem(call, rng, grad_scale=test_random_torch.random_upstream(rng))
@@ -227,9 +229,9 @@ def test_the_linear_array_call(accelerator):
             check_linear_problem(call, rng)
 
 
-def test_divergences_from_equal_to_far_apart(accelerator):
+def test_divergences_from_equal_to_far_apart(accelerator, share):
     call = functools.partial(test_torch_divergence.on_arrays, accelerator)
-    for seed in seeds(accelerator)[:150]:
+    for seed in seeds(accelerator)[:150][share]:
         test_divergence.check_random_problem(call, seed)
 
 
@@ -241,6 +243,37 @@ def test_distillation_and_an_entropy_bonus(accelerator):
     got = linear_divergence(x, w, *teacher, sample_weight=mask, chunk_size=4)
     got = got + sum(linear_token_log_probs(x, w, y, return_entropy=True, chunk_size=4)).sum()
     assert_close(with_gradients(got, x, w), with_gradients(want, x, w), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_divergence_twice_and_to_the_second_order(accelerator, reduction, dtype):
+    x = problem(accelerator)[0].detach().to(dtype).T.requires_grad_()
+    teacher, mask = x.detach().flip(1), torch.arange(6, device=accelerator) > 1
+    p, t = (torch.distributions.Categorical(logits=side.T) for side in (x, teacher))
+    want = torch.distributions.kl_divergence(t, p) * mask
+    want = want if reduction == "none" else want.sum() / 4
+    got = divergence(x, teacher, axis=0, sample_weight=mask, reduction=reduction)
+    for _ in range(2):
+        assert_close(with_gradients(got, x), with_gradients(want, x))
+    first = (torch.autograd.grad(loss.sum(), x, create_graph=True)[0] for loss in (got, want))
+    assert_close(*(torch.autograd.grad(grad.square().sum(), x) for grad in first))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("chunk_size", [None, 4])
+def test_an_odd_vocabulary_has_aligned_logits(accelerator, monkeypatch, compiled, chunk_size):
+    (x, y), (w, _) = problem(accelerator, 6, 8), problem(accelerator, 101, 8)
+    strides, write = set(), Products.write_logits
+    monkeypatch.setattr(
+        Products, "write_logits", lambda *a: (strides.add(a[-1].stride(0)), write(*a))
+    )
+    torch.compiler.reset()
+    backend = "inductor" if accelerator == "cuda" else "aot_eager"
+    function = torch.compile(linear_cross_entropy, backend=backend, disable=not compiled)
+    got, want = function(x, w, y, chunk_size=chunk_size), F.cross_entropy(F.linear(x, w), y)
+    assert_close(with_gradients(got, x, w), with_gradients(want, x, w), rtol=1e-4, atol=1e-4)
+    assert strides == {104}
 
 
 class Foreign:
@@ -318,7 +351,7 @@ def test_vectors_of_wider_targets_stay_within_their_aligned_bytes(device):
     logits, memory = torch.zeros(1, 68, device=device).bfloat16(), torch.zeros(80, device=device)
     for offset, width in (0, 4), (4, 1), (8, 4):
         matrices = {"logits": outline(logits), "other": outline(memory[None, offset:][:, :68])}
-        assert describe(matrices, 16, True).tiling.other_vector == width
+        assert describe(matrices, "measure", 16).tiling.other_vector == width
 
 
 @pytest.mark.hardware

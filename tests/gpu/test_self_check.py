@@ -71,7 +71,7 @@ def test_a_wrong_kernel_gives_one_warning_and_right_results(
         array_call = fused_xent.fused_softmax_divergence
     want = theirs(x, y)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.filterwarnings("always", "fused-xent")
         for _ in range(2):
             assert_close(with_gradients(adapter(x, y), x), with_gradients(want, x))
             assert_close(
@@ -121,7 +121,7 @@ def test_the_float32_sum_of_half_products(unchecked, monkeypatch, fault):
     x = torch.ones(3, 2, dtype=torch.bfloat16, device=unchecked)
     total = torch.full((2, 2), torch.nan, device=unchecked)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.filterwarnings("always", "fused-xent")
         for first in True, False:
             _products.add_weight_gradient(total, x, x, first)
     assert (total == 6).all()

@@ -69,16 +69,16 @@ def test_case(xent, case):
     assert_rows_close(grad, numbers(case["grad"]), bounds(logits.dtype)[0])
 
 
-def test_random_problems(xent, device):
-    for seed in range(250 if device == "cpu" else 60):  # On a GPU, most of them compile.
+def test_random_problems(xent, device, share):
+    for seed in range(250 if device == "cpu" else 60)[share]:
         with seeded(seed) as rng:
             shape = tuple(rng.integers(1, 5, size=rng.integers(4)))
             classes = int(rng.integers(1, rng.choice([9, 140, 5000], p=[0.45, 0.45, 0.1])))
             check_random_problem(xent, rng, shape[: 1 if classes > 140 else 3], classes)
 
 
-def test_hard_problems(xent, device):
-    for seed in range(150 if device == "cpu" else 30):
+def test_hard_problems(xent, device, share):
+    for seed in range(150 if device == "cpu" else 30)[share]:
         with seeded(seed) as rng:
             logits, targets, options = hard_problem(rng)
             check(xent, logits, targets, **options)

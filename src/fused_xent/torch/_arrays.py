@@ -4,7 +4,6 @@ Each is a graph break of torch.compile, which would otherwise try to compile the
 """
 
 import math
-from typing import Final
 
 import numpy as np
 import torch
@@ -19,13 +18,11 @@ from fused_xent._inputs.tensors import Data, is_jax, mark_written, on_gpu
 from fused_xent._spec.checks import FINITE, check_number
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.divergence import Divergence
-from fused_xent._spec.reduction import PER_ROW, Reduction
+from fused_xent._spec.reduction import Reduction
 from fused_xent.torch import _device, _divergence_rows, _self_check, _triton
-from fused_xent.torch._call import Call, Targets, check_floats, loss_type
+from fused_xent.torch._call import EACH_ROW, Call, Targets, check_floats, loss_type
 from fused_xent.torch._chunks import Layer, Plan, reduce_rows, row_scales, sweep
 from fused_xent.torch._dlpack import as_tensor, in_library_of, is_reversed, outline
-
-_NO_OPTIONS: Final = Call(CrossEntropy(), PER_ROW, -1, {})
 
 
 def _read_logits(name: str, given: Data) -> Tensor:
@@ -152,17 +149,21 @@ class Arrays:
         teacher = self._targets.target
         check_teacher_shape("teacher_logits", teacher, self._x)
         teacher = teacher if teacher.is_floating_point() else teacher.double()
-        axes = Axes("logits", tuple(self._x.shape), axis)
-        scales, undefined = row_scales(axes, self._targets._replace(target=teacher), call)
+        targets = self._targets._replace(target=teacher)
         grad, scale = None, 1.0 if grad_scale is None else self._scale(grad_scale)
         if grad_scale is not None:
             grad = torch.empty_like(self._x) if out is None else self._check_out(out)
-        x, teacher = self._x.movedim(axis, -1), teacher.movedim(axis, -1)
-        on_triton = self._on_triton(_self_check.DIVERGENCE)
-        losses = (_triton.diverge if on_triton else _divergence_rows.compute)(
-            x, teacher, scales, loss, grad if grad is None else grad.movedim(axis, -1), scale
-        )
-        value = reduce_rows(losses, undefined, axes, call).to(loss_type(x))
+        if self._on_triton(_self_check.DIVERGENCE):
+            value = _triton.evaluate(self._x, targets, call, grad, scale, divergence=loss)[0]
+        else:
+            axes = Axes("logits", tuple(self._x.shape), axis)
+            scales, undefined = row_scales(axes, targets, call)
+            x, teacher = self._x.movedim(axis, -1), teacher.movedim(axis, -1)
+            rows = grad if grad is None else grad.movedim(axis, -1)
+            losses = _divergence_rows.compute(
+                x, teacher, scales.view(axes.batch_shape), loss, rows, scale
+            )
+            value = reduce_rows(losses, undefined, axes, call)
         return self._result(value, value if grad is None else grad, out, {})
 
     def _result(self, value: Tensor, grad: Tensor, out: Data, found: dict[str, Tensor]) -> Result:
@@ -221,7 +222,7 @@ def _without_targets(
     rows: Tensor, form: str, out: Tensor | None = None, extras: tuple[str, ...] = ()
 ) -> dict[str, Tensor]:
     _require(_self_check.CROSS_ENTROPY, rows)
-    return _triton.evaluate(rows, None, _NO_OPTIONS, out, extras=extras, form=form)[2]
+    return _triton.evaluate(rows, None, EACH_ROW, out, extras=extras, form=form)[2]
 
 
 @torch.compiler.disable

@@ -15,7 +15,7 @@ from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import check_weight_shapes, holds_labels
 from fused_xent._spec.checks import cached, check_constant, check_integer
 from fused_xent._spec.cross_entropy import RANGES, CrossEntropy
-from fused_xent._spec.reduction import Reduction
+from fused_xent._spec.reduction import PER_ROW, Reduction
 from fused_xent.torch import _route
 
 Number: TypeAlias = Tensor | float
@@ -90,6 +90,10 @@ class Call(NamedTuple):
         unread = dict(zip(names.split(), numbers, strict=True))
         reducing = Reduction(reduction, 1.0 if "normalizer" in unread else None)
         return Call(CrossEntropy(ignore_index), reducing, axis, unread)
+
+
+# A call without options, for classes on the last axis.
+EACH_ROW: Final = Call(CrossEntropy(), PER_ROW, -1, {})
 
 
 def is_default(value: float | None, default: float | None) -> bool:

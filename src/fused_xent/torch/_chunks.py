@@ -14,7 +14,13 @@ from fused_xent._inputs.axes import Axes
 from fused_xent._spec.reduction import PER_ROW
 from fused_xent.torch import _formulas, _host, _kernel, _labels, _private, _route
 from fused_xent.torch._call import Call, Targets, check_floats, loss_type
-from fused_xent.torch._products import Products, add_bias_gradient, add_weight_gradient, chunk_type
+from fused_xent.torch._products import (
+    Products,
+    add_bias_gradient,
+    add_weight_gradient,
+    chunk_type,
+    new_logits,
+)
 
 Chunk: TypeAlias = slice | Tensor  # of the flat rows
 
@@ -215,15 +221,12 @@ def run_chunks(
     if _route.on_host(x) and len(numbers := counted.nonzero()[:, 0]) < rows:
         chunks = numbers.tensor_split(math.ceil(len(numbers) / size)) if len(numbers) else []
 
-    def empty(*shape: int, dtype: torch.dtype) -> Tensor:
-        return _kernel.with_huge_pages(x.new_empty(shape, dtype=dtype))
-
     products = Products(layer.weight, layer.bias, plan.dtype)
     grad_x = x.new_zeros(x.shape) if "input" in plan.gradients else None
     grad_weight = None
     grad_bias = x.new_zeros(classes, dtype=sums) if "bias" in plan.gradients else None
     if buffer is None:
-        buffer = empty(min(rows, size), classes, dtype=products.dtype)
+        buffer = _kernel.with_huge_pages(new_logits(x, min(rows, size), classes, products.dtype))
     for number, chunk in enumerate(chunks):
         part = select_rows(x, chunk, counted, plan)
         logits = grad = buffer[: len(part)]
@@ -237,7 +240,7 @@ def run_chunks(
         if "weight" in plan.gradients:
             if grad_weight is None:  # Until now, a chunk's temporaries may have needed the room.
                 dtype = sums if len(chunks) > 1 or layer.weight.dtype == sums else products.dtype
-                grad_weight = empty(*layer.weight.shape, dtype=dtype)
+                grad_weight = _kernel.with_huge_pages(x.new_empty(layer.weight.shape, dtype=dtype))
             add_weight_gradient(grad_weight, grad, part, first=number == 0)
         if grad_bias is not None:
             add_bias_gradient(grad_bias, grad)

@@ -14,7 +14,16 @@ from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import check_teacher_shape
 from fused_xent._spec.checks import check_constant
 from fused_xent._spec.divergence import Divergence
-from fused_xent.torch import _chunks, _divergence_rows, _kernel, _labels, _private, _route
+from fused_xent.torch import (
+    _chunks,
+    _divergence_rows,
+    _kernel,
+    _labels,
+    _private,
+    _route,
+    _self_check,
+    _triton,
+)
 from fused_xent.torch._call import (
     Call,
     Number,
@@ -27,7 +36,7 @@ from fused_xent.torch._call import (
 from fused_xent.torch._chunks import Chunk, Layer, Plan
 from fused_xent.torch._formulas import gradients_of
 from fused_xent.torch._linear_autograd import scaled
-from fused_xent.torch._products import Products
+from fused_xent.torch._products import Products, new_logits
 from fused_xent.torch._rows import weigh_rows
 
 
@@ -63,9 +72,17 @@ def divergence(
         check_constant(name, number)
     loss = Divergence(**{k: v for k, v in options.items() if k not in unread})
     targets = read_targets(_savable(teacher), None, sample_weight)
-    return _of_logits(
-        _route.as_plain(input), targets, loss, read_call(axis, reduction, normalizer), **unread
+    logits, call = _route.as_plain(input), read_call(axis, reduction, normalizer)
+    if teacher.device != logits.device:
+        raise TypeError(
+            f"teacher must be on {logits.device}, as the input is, got {teacher.device}"
+        )
+    is_direct = (
+        logits.is_cuda and _route.choose_route((logits,), targets, call, True) is _route.DIRECT
     )
+    if is_direct and _self_check.DIVERGENCE.passes(logits.device):
+        return _OnTriton.apply(logits, targets, loss, call)  # type: ignore[no-any-return, no-untyped-call]
+    return _of_logits(logits, targets, loss, call, **unread)
 
 
 def _savable(tensor: Tensor) -> Tensor:
@@ -79,8 +96,6 @@ def _of_logits(
 ) -> Tensor:
     rows = _labels.scan(Axes("input", tuple(logits.shape), call.axis), targets, call)
     x, teacher = logits.movedim(call.axis, -1), targets.target.movedim(call.axis, -1)
-    if teacher.device != x.device:
-        raise TypeError(f"teacher must be on {x.device}, as the input is, got {teacher.device}")
     return weigh_rows(
         lambda scale, share: _divergence_rows.row_losses(
             x, teacher, scale, loss, None, share, **unread
@@ -88,6 +103,28 @@ def _of_logits(
         rows,
         call,
     )
+
+
+class _OnTriton(torch.autograd.Function):
+    """The kernel reduces the rows too, and keeps a few numbers of each for the gradient's sweep."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Targets, loss: Divergence, call: Call) -> Tensor:
+        keeps, ctx.loss, ctx.call = ctx.needs_input_grad[0], loss, call
+        value, kept, _ = _triton.evaluate(logits, targets, call, divergence=loss, keeps=keeps)
+        ctx.save_for_backward(kept, logits, *targets)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        kept, logits, *saved = ctx.saved_tensors
+        targets, loss, call = Targets(*saved), ctx.loss, ctx.call
+        if _route.choose_backward_route(upstream, call) is not _route.DIRECT:
+            by_rows = functools.partial(_of_logits, targets=targets, loss=loss, call=call)
+            return *gradients_of(by_rows, [logits], [True], upstream), None, None, None
+        grad = torch.empty_like(logits)
+        _triton.write(logits, targets, call, kept, grad, _private.with_memory(upstream), loss)
+        return grad, None, None, None
 
 
 def linear_divergence(
@@ -170,7 +207,7 @@ class _Task(NamedTuple):
         products = Products(*teacher[1:], self.dtypes[1])
         rows = teacher.input.reshape(len(scales), teacher.input.shape[-1])
         room = _kernel.with_huge_pages(
-            rows.new_empty(min(size, len(rows)), axes.classes, dtype=products.dtype)
+            new_logits(rows, min(size, len(rows)), axes.classes, products.dtype)
         )
         losses = scales.new_zeros(len(scales), dtype=loss_type(student.input))
 

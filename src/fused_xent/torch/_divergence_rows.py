@@ -24,7 +24,15 @@ from fused_xent.torch import (
     _self_check,
     _triton,
 )
-from fused_xent.torch._call import Number, is_default, loss_type, number_as_tensor, widest_type
+from fused_xent.torch._call import (
+    EACH_ROW,
+    Number,
+    Targets,
+    is_default,
+    loss_type,
+    number_as_tensor,
+    widest_type,
+)
 from fused_xent.torch._rows import apply_batched
 
 # Torch operations hold some twenty copies of what they are given, so they get this many logits.
@@ -46,12 +54,10 @@ def compute(
         pair.threads = min(pair.threads, torch.get_num_threads())
         out = None if grad is None else view_of_torch(grad)
         return _host.as_tensor(pair.evaluate(PER_ROW, out, float(factor)))
-    if (
-        _route.is_plain(logits)
-        and _route.is_plain(teacher)
-        and _self_check.DIVERGENCE.passes(logits.device)
-    ):
-        return _triton.diverge(logits, teacher, scale, loss, grad, factor)
+    is_plain = _route.is_plain(logits) and _route.is_plain(teacher)
+    if is_plain and _self_check.DIVERGENCE.passes(logits.device):
+        targets = Targets(teacher, None, scale)
+        return _triton.evaluate(logits, targets, EACH_ROW, grad, factor, divergence=loss)[0]
     if logits.ndim > 1 and logits.numel() > _PIECE and _route.is_plain(logits):
         step = max(1, _PIECE * len(logits) // logits.numel())
         parts = (slice(i, i + step) if step > 1 else i for i in range(0, len(logits), step))
@@ -127,13 +133,10 @@ def row_losses(
     """
     if not _private.is_traced() or _private.is_transformed():
         loss = dataclasses.replace(loss, **{name: t.item() for name, t in unread.items()})
-        is_concrete = known is None and _route.is_concrete(logits) and _route.is_concrete(teacher)
-        if is_concrete and _route.needs_grad(logits):
-            if _self_check.DIVERGENCE.passes(logits.device):
-                return _KeptLosses.apply(logits, teacher, scale, loss)  # type: ignore[no-any-return, no-untyped-call]
-            # A half type must be scaled before it is rounded, so its gradient cannot come early.
-            if logits.itemsize > 2:
-                return _EarlyLosses.apply(logits, teacher, scale, loss, likely_upstream)  # type: ignore[no-any-return, no-untyped-call]
+        # A half type must be scaled before it is rounded, so its gradient cannot be found early.
+        is_early = known is None and _route.needs_grad(logits) and logits.itemsize > 2
+        if is_early and _route.is_concrete(logits) and _route.is_concrete(teacher):
+            return _EarlyLosses.apply(logits, teacher, scale, loss, likely_upstream)  # type: ignore[no-any-return, no-untyped-call]
         return _Losses.apply(logits, teacher, scale, known, loss)  # type: ignore[no-any-return, no-untyped-call]
     fields = {f.name: getattr(loss, f.name) for f in dataclasses.fields(loss)}
     numbers: dict[str, Number] = {
@@ -216,30 +219,6 @@ class _EarlyLosses(torch.autograd.Function):
         if not grad.is_cpu or is_discarded.any():  # Such a row may hold NaN.
             grad.masked_fill_(is_discarded.unsqueeze(-1), 0)
         return grad, _gradients(saved, ctx.loss, upstream, (False, needs[1]))[1], None, None, None
-
-
-class _KeptLosses(torch.autograd.Function):
-    """Triton keeps a few numbers of each row, from which one sweep gives the gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, teacher: Tensor, scale: Tensor, loss: Divergence
-    ) -> Tensor:
-        kept, ctx.loss = _triton.room_for_divergence(logits, teacher, loss), loss
-        losses = _triton.diverge(logits, teacher, scale, loss, None, kept=kept)
-        ctx.save_for_backward(kept, logits, teacher, scale)
-        return losses
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (kept, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        if torch.is_grad_enabled() or not _route.is_concrete(upstream):
-            return *_gradients(saved, ctx.loss, upstream, needs), None, None
-        logits, teacher, scale = saved
-        grad, scale = torch.empty_like(logits), torch.where(scale == 0, 0, scale * upstream)
-        _triton.diverge(logits, teacher, scale, ctx.loss, grad, kept=kept)
-        teachers = _gradients(saved, ctx.loss, upstream, (False, True))[1] if needs[1] else None
-        return grad, teachers, None, None
 
 
 class _Gradient(torch.autograd.Function):

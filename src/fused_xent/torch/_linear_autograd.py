@@ -14,7 +14,7 @@ from fused_xent.torch._call import Call, Targets, loss_type
 from fused_xent.torch._chunks import Layer, Plan, Sweep, sweep
 from fused_xent.torch._formulas import gradients_of
 from fused_xent.torch._operators import PACKED_CALL, no_gradients
-from fused_xent.torch._products import chunk_type
+from fused_xent.torch._products import chunk_type, new_logits
 
 
 def evaluate(layer: Layer, targets: Targets, call: Call, plan: Plan) -> Tensor:
@@ -195,7 +195,7 @@ def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     x, axes = layer.input, layer.axes()
     loss = x.new_empty(axes.batch_shape if call.reduction.per_row else (), dtype=loss_type(x))
     rows, dtype = math.prod(axes.batch_shape), chunk_type(plan.dtype, x.device)
-    logits = x.new_empty(rows, axes.classes, dtype=dtype)
+    logits = new_logits(x, rows, axes.classes, dtype)
     gradients = (
         x.new_empty(x.shape),
         loss.new_empty(layer.weight.shape),

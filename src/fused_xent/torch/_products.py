@@ -22,6 +22,13 @@ def chunk_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" and dtype in _EMULATED_TYPES else dtype
 
 
+def new_logits(like: Tensor, rows: int, classes: int, dtype: torch.dtype) -> Tensor:
+    """A GPU's fast matrix products need each row to begin on a boundary of 16 bytes."""
+    step = 16 // dtype.itemsize if like.is_cuda else 1
+    stride = (classes + step - 1) // step * step
+    return like.new_empty_strided((rows, classes), (stride, 1), dtype=dtype)
+
+
 def _blocks(matrix: Tensor) -> Iterator[slice]:
     rows, columns = matrix.shape
     step = max(1, _BLOCK * (1 if matrix.is_cpu else 64) // max(1, columns))

@@ -16,9 +16,9 @@ from fused_xent._api.loss import fused_softmax_xent
 from fused_xent._backends.protocol import Array
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.divergence import Divergence
-from fused_xent._spec.reduction import PER_ROW, Reduction
+from fused_xent._spec.reduction import Kind, Reduction
 from fused_xent.torch import _private, _triton
-from fused_xent.torch._call import Call, Targets
+from fused_xent.torch._call import EACH_ROW, Call, Targets
 
 # Torch calls AMD's devices by this name too.
 _GPU: Final = "cuda"
@@ -92,28 +92,29 @@ def _known_rows(classes: int, dtype: torch.dtype, device: torch.device) -> tuple
 
 
 def _solve_cross_entropy(device: torch.device) -> None:
-    # One program takes the shorter rows through all stages. Several share each longer one.
-    for classes, dtype, reduction in (
-        (4099, torch.float32, PER_ROW),
-        (16411, torch.bfloat16, Reduction("mean")),
-    ):
+    # The first takes rows through all stages at once. The second shares each among several
+    # programs, and writes the gradient later, as a backward pass does.
+    for classes, dtype, is_fused in (5003, torch.float32, True), (16411, torch.bfloat16, False):
         logits, rows = _known_rows(classes, dtype, device)
         labels, grad = np.array([-100, classes - 1, 0, 4097]), torch.full_like(logits, torch.nan)
-        call = Call(CrossEntropy(-100), reduction, -1, {})
-        loss = _triton.evaluate(logits, Targets(torch.from_numpy(labels).to(device)), call, grad)[0]
-        want = fused_softmax_xent(rows, labels, reduction=reduction.kind, backend="numpy")  # type: ignore[arg-type]
+        reduction: Kind = "none" if is_fused else "mean"
+        call = Call(CrossEntropy(-100), Reduction(reduction), -1, {})
+        given = logits, Targets(torch.from_numpy(labels).to(device)), call
+        loss, kept, _ = _triton.evaluate(*given, grad if is_fused else None, keeps=not is_fused)
+        if kept is not None:
+            _triton.write(*given, kept, grad, logits.new_ones((), dtype=torch.float32))
+        want = fused_softmax_xent(rows, labels, reduction=reduction, backend="numpy")
         compare("loss", loss.reshape(-1), np.ravel(want.loss))
         compare("gradient", grad, want.grad)
 
 
 def _solve_divergence(device: torch.device) -> None:
-    teacher, rows = _known_rows(4099, torch.float32, device)
-    moved = rows + np.arange(4099) % 3 * np.array([[0], [1], [2**-10], [4]])
+    teacher, rows = _known_rows(5003, torch.float32, device)
+    moved = rows + np.arange(5003) % 3 * np.array([[0], [1], [2**-10], [4]])
     logits, scale = torch.from_numpy(moved).float().to(device), np.array([0, 1, 2, 3.0])
     grad = torch.full_like(logits, torch.nan)
-    losses = _triton.diverge(
-        logits, teacher, torch.from_numpy(scale).to(device), Divergence(), grad
-    )
+    targets = Targets(teacher, None, torch.from_numpy(scale).to(device))
+    losses = _triton.evaluate(logits, targets, EACH_ROW, grad, divergence=Divergence())[0]
     want = fused_softmax_divergence(
         moved, rows, sample_weight=scale, reduction="none", backend="numpy"
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import as_int64_label
 from fused_xent._spec.divergence import Divergence
-from fused_xent.torch._call import Call, Targets, loss_type
+from fused_xent.torch._call import Call, Targets
 from fused_xent.torch._collectives import all_gather
 
 
@@ -79,10 +79,14 @@ def evaluate(
     upstream: Tensor | float = 1.0,
     *,
     extras: tuple[str, ...] = (),
+    divergence: Divergence | None = None,
     keeps: bool = False,
     form: str = "loss",
 ) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
-    """Return the loss, what `write` needs if the call `keeps` that, and the extras."""
+    """Return the loss, what `write` needs if the call `keeps` that, and the extras.
+
+    A `divergence` takes the place of the call's loss, and then the target is the teacher.
+    """
     backend, divisor = _backend(), call.reduction.divisor
     given, index = ({}, None) if targets is None else _read_targets(logits, targets, call)
     factors, scale = _split_upstream(upstream, logits)
@@ -98,7 +102,7 @@ def evaluate(
     )
     per_row = call.reduction.per_row
     settings = backend.Settings(
-        call.loss, per_row, divisor is None, keeps, index, call.shard, form, extras
+        divergence or call.loss, per_row, divisor is None, keeps, index, call.shard, form, extras
     )
     gather = None if (group := call.group) is None else lambda own: all_gather(own, group)
     loss, kept, found = backend.evaluate(
@@ -114,42 +118,12 @@ def write(
     kept: Tensor,
     grad: Tensor,
     upstream: Tensor | float,
+    divergence: Divergence | None = None,
 ) -> None:
     backend, (given, index) = _backend(), _read_targets(logits, targets, call)
     factors, scale = _split_upstream(upstream, logits)
     x, out = _classes_last(logits.resolve_neg(), call.axis), _classes_last(grad, call.axis)
-    settings = backend.Settings(call.loss, call.reduction.per_row, False, False, index, call.shard)
-    backend.write(backend.Operands(x, out=out, **given, **factors), settings, kept, scale)
-
-
-def room_for_divergence(logits: Tensor, teacher: Tensor, loss: Divergence) -> Tensor:
-    return _backend().room_for_rows(logits, teacher, loss)  # type: ignore[no-any-return]
-
-
-def diverge(
-    logits: Tensor,
-    teacher: Tensor,
-    scale: Tensor,
-    loss: Divergence,
-    grad: Tensor | None,
-    upstream: Tensor | float = 1.0,
-    kept: Tensor | None = None,
-) -> Tensor:
-    """Return the scaled losses, for classes on the last axis.
-
-    A call without `grad` fills `kept`. One with both finds the gradient from it, and no losses.
-    """
-    scale, (factors, factor) = scale.double().contiguous(), _split_upstream(upstream, logits)
-    losses = torch.empty_like(scale, dtype=loss_type(logits))
-    _backend().diverge(
-        loss,
-        factor,
-        logits=logits.resolve_neg(),
-        other=_on_device("teacher", teacher, logits),
-        out=grad,
-        row_scale=scale,
-        row_loss=losses if grad is None or kept is None else None,
-        kept=kept,
-        **factors,
+    settings = backend.Settings(
+        divergence or call.loss, call.reduction.per_row, False, False, index, call.shard
     )
-    return losses
+    backend.write(backend.Operands(x, out=out, **given, **factors), settings, kept, scale)

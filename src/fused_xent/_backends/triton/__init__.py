@@ -3,33 +3,25 @@
 Triton launches on the current device, in that device's current stream.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_xent._backends.triton.divergence import diverge, room_for_rows
 from fused_xent._backends.triton.geometry import outline
 from fused_xent._backends.triton.launch import IS_INTERPRETED
 from fused_xent._backends.triton.plan import Plan, Settings, Step, find_plan
 
-__all__ = [
-    "IS_INTERPRETED",
-    "Operands",
-    "Settings",
-    "diverge",
-    "evaluate",
-    "room_for_rows",
-    "write",
-]
+__all__ = ["IS_INTERPRETED", "Operands", "Settings", "evaluate", "write"]
 
 
 class Operands(NamedTuple):
     """As in protocol.py, but of tensors on one device. The kernel's arguments have these names."""
 
     logits: Tensor
-    other: Tensor | None = None  # the probabilities
+    other: Tensor | None = None  # the probabilities, or the teacher's logits
     labels: Tensor | None = None
     weight: Tensor | None = None
     sample_weight: Tensor | None = None
@@ -74,7 +66,8 @@ def evaluate(
     shape, dtype = logits.shape[:-1], torch.promote_types(logits.dtype, torch.float32)
     result, kept = logits.new_empty(shape if settings.per_row else (), dtype=dtype), None
     if settings.keeps or (given.out is not None and not fused):
-        kept = logits.new_empty(1 + plan.rows * plan.mass_type.itemsize // 2, dtype=torch.float64)
+        size = plan.rows * plan.work.coefficients * plan.mass_type.itemsize
+        kept = logits.new_empty(1 + math.ceil(size / 8), dtype=torch.float64)
     columns = {name: result.new_empty(shape) for name in extras if name in ("logsumexp", "entropy")}
     if "prediction" in extras:
         columns["prediction"] = logits.argmax(-1).contiguous()

@@ -1,90 +1,232 @@
-"""Launches the divergence from a teacher."""
+"""The stages of a divergence.
 
-import dataclasses
-import functools
-from typing import Final
+A class's log ratio needs sums over its row, so one program measures its rows in three sweeps. They
+go back and forth, so that each begins with what is still in the cache.
+"""
 
-import torch
+from typing import NamedTuple
+
+import triton
 import triton.language as tl
-from torch import Tensor
+from triton.language import constexpr, float64, tensor
 
-from fused_xent._backends.triton import divergence_sweeps
-from fused_xent._backends.triton.geometry import NO_MATRICES, Outline, describe, outline
-from fused_xent._backends.triton.launch import Launch, unit_arguments
-from fused_xent._spec.divergence import Divergence
-
-# The last sweep needs this many numbers of each row.
-_KEPT: Final = 11
-
-
-@dataclasses.dataclass(frozen=True)
-class _Work:
-    """What the kernel is compiled for, beside its tiles."""
-
-    dtype: tl.dtype
-    is_quick: bool
-    has_softcap: bool
-    has_teacher_softcap: bool
-    form: str
+from fused_xent._backends.triton import operands, tiles
+from fused_xent._backends.triton.arithmetic import (
+    INFINITY,
+    excess,
+    exp,
+    larger,
+    log1p,
+    lowest_like,
+    nan_unless,
+    number,
+    softcap,
+)
+from fused_xent._backends.triton.divergence_terms import Ratios, exact_difference, terms
+from fused_xent._backends.triton.finish import LONE
+from fused_xent._backends.triton.operands import Operands, Output
+from fused_xent._backends.triton.tiles import Stretch, Tile, own_max, own_sum, row_max, row_sum
 
 
-def _is_narrow(loss: Divergence, *types: torch.dtype) -> bool:
-    return loss.suits_float32() and torch.float64 not in types
+class _Maxima(NamedTuple):
+    student: tensor
+    teacher: tensor
+    at_top: tensor  # the student's logit at the teacher's top class
 
 
-@functools.lru_cache(maxsize=256)
-def _find_launch(
-    device: torch.device, loss: Divergence, names: tuple[str, ...], *outlines: Outline | None
-) -> Launch:
-    given = {k: v for k, v in zip(names, outlines, strict=True) if v is not None}
-    logits, teacher = given["logits"], given["other"]
-    is_narrow, (teacher_share, student_share) = (
-        _is_narrow(loss, logits.dtype, teacher.dtype),
-        loss.shares,
+class _Totals(NamedTuple):
+    student: tensor
+    teacher: tensor
+    gain: tensor  # the teacher's exponentials times expm1 of the differences
+
+
+class _Softmaxes(NamedTuple):
+    student_max: tensor
+    teacher_max: tensor
+    to_p: tensor  # 1 over the student's total, or NaN if either side has none
+    to_t: tensor
+    ratios: Ratios
+
+
+class _Sums(NamedTuple):
+    loss: tensor
+    u: tensor
+    lower_u: tensor  # this and the next leave out the student's lone top class
+    lower_p: tensor
+
+
+@triton.jit
+def _read(
+    given: Operands,
+    tile: Tile,
+    wanted: tensor,
+    IS_LAST_USE: constexpr,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> tuple[tensor, tensor, tensor]:
+    """Return both sides' capped logits, and the student's slopes."""
+    s, slope = operands.read_logits(given, tile, wanted, IS_LAST_USE, TILING, WORK)
+    t = tiles.load(given.other, tile, wanted, TILING.other_vector, s.dtype, IS_LAST_USE, TILING)
+    if WORK.has_teacher_softcap:
+        t = softcap(t, given.options.teacher_cap, given.options.teacher_half_cap)[0]
+    return s, t, slope
+
+
+@triton.jit
+def _find_maxima(
+    found: _Maxima, given: Operands, tile: Tile, TILING: constexpr, WORK: constexpr
+) -> _Maxima:
+    s, t, _ = _read(given, tile, given.rows.exists, False, TILING, WORK)
+    top = larger(found.teacher, own_max(t))
+    at_top = tl.where(top == found.teacher, found.at_top, -INFINITY)
+    at_top = larger(at_top, own_max(tl.where(t == top, s, -INFINITY)))
+    return _Maxima(larger(found.student, own_max(s)), top, at_top)
+
+
+@triton.jit
+def _add_totals(
+    found: _Totals,
+    context: "tuple[Operands, _Maxima]",
+    tile: Tile,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> _Totals:
+    given, maxima = context
+    unit = given.options.temperature
+    # Beyond this a row is far from its teacher, and the gain is not used.
+    to_gain = 1 / tl.maximum(exp(maxima.at_top - maxima.student, unit), 2.0**-60)
+    top_difference, top_lost = exact_difference(maxima.at_top, maxima.teacher)
+    s, t, _ = _read(given, tile, given.rows.exists, False, TILING, WORK)
+    student_e = exp(s - maxima.student, unit, WORK.is_quick)
+    teacher_e = exp(t - maxima.teacher, unit, WORK.is_quick)
+    difference, lost = exact_difference(s, t)
+    d = (difference - top_difference) + (lost - top_lost)
+    d *= number(given.options.inverse_temperature, d.dtype)
+    near = teacher_e * (d + excess(d, d))
+    gains = tl.where(tl.abs(d) < 0.5, near, tl.fma(student_e, to_gain, -teacher_e))
+    return _Totals(
+        found.student + own_sum(student_e).to(float64),
+        found.teacher + own_sum(teacher_e).to(float64),
+        found.gain + own_sum(gains).to(float64),
     )
-    matrices, sweeps = (
-        {k: given[k] for k in ("logits", "other", "out") if k in given},
-        "row_loss" in given,
+
+
+@triton.jit
+def _find_softmaxes(
+    given: Operands, stretch: Stretch, TILING: constexpr, WORK: constexpr
+) -> _Softmaxes:
+    T: constexpr = WORK.dtype
+    none, zero = tiles.own_zero(TILING, T) - INFINITY, tiles.own_zero(TILING, float64)
+    own = _Maxima(lowest_like(none), lowest_like(none), none)
+    own = tiles.sweep(_find_maxima, own, given, stretch, False, TILING, WORK)
+    student_max, teacher_max = row_max(own.student), row_max(own.teacher)
+    at_top = row_max(tl.where(own.teacher == teacher_max, own.at_top, -INFINITY))
+
+    context = given, _Maxima(student_max, teacher_max, at_top)
+    totals = tiles.sweep(
+        _add_totals, _Totals(zero, zero, zero), context, stretch, True, TILING, WORK
     )
-    tiling, groups, pieces, arguments = describe(matrices, 8 if is_narrow else 4, not sweeps)
-    parts = 1 if sweeps else pieces
-    arguments = {
-        **NO_MATRICES,
-        **arguments,
-        **unit_arguments(loss.temperature),
-        **unit_arguments((loss.softcap or 1) / 2, "cap_"),
-        **unit_arguments((loss.teacher_softcap or 1) / 2, "teacher_cap_"),
-        "rows": given["row_scale"].shape.numel(),
-        "pieces": pieces,
-        "parts": parts,
-        "cap": loss.softcap or 1.0,
-        "teacher_cap": loss.teacher_softcap or 1.0,
-        "inverse_temperature": 1 / loss.temperature,
-        "teacher_share": teacher_share,
-        "student_share": student_share,
-        "TILING": dataclasses.replace(tiling, loops=sweeps),
-        "WORK": _Work(
-            dtype=tl.float32 if is_narrow else tl.float64,
-            is_quick=is_narrow and logits.dtype.itemsize == teacher.dtype.itemsize == 2,
-            has_softcap=loss.softcap is not None,
-            has_teacher_softcap=loss.teacher_softcap is not None,
-            form="forward" if not teacher_share else "reverse" if not student_share else "mixed",
-        ),
-    }
-    return Launch(
-        divergence_sweeps.divergence, groups * parts, tiling.rows * tiling.lanes, arguments
+    student_total, teacher_total = row_sum(totals.student).to(T), row_sum(totals.teacher).to(T)
+    shift = tl.log(student_total / teacher_total)
+    per_logit = number(given.options.inverse_temperature, T)
+    is_near = tl.abs((student_max - at_top) * per_logit + shift) < 0.5
+    top_difference, top_lost = exact_difference(at_top, teacher_max)
+    ratios = Ratios(
+        tl.where(is_near, 0, student_max),
+        tl.where(is_near, 0, teacher_max),
+        tl.where(is_near, top_difference, 0),
+        tl.where(is_near, top_lost, 0),
+        tl.where(is_near, log1p(row_sum(totals.gain).to(T) / teacher_total), shift),
+    )
+    # A NaN or +inf has made a total NaN. In a row of -inf it is 0.
+    to_p = nan_unless((student_total >= 0.5) & (teacher_total >= 0.5), 1 / student_total)
+    return _Softmaxes(student_max, teacher_max, to_p, 1 / teacher_total, ratios)
+
+
+@triton.jit
+def _terms(
+    s: tensor, t: tensor, given: Operands, found: _Softmaxes, WORK: constexpr
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """Return the classes' terms, u and p, and whether each is the student's lone top class."""
+    p = exp(s - found.student_max, given.options.temperature, WORK.is_quick) * found.to_p
+    q = exp(t - found.teacher_max, given.options.temperature, WORK.is_quick) * found.to_t
+    term, u = terms(s, t, p, q, found.ratios, given.options, WORK)
+    return term, u, p, (found.to_p > 1 / (1 + LONE)) & (s == found.student_max)
+
+
+@triton.jit
+def _add_terms(
+    sums: _Sums,
+    context: "tuple[Operands, _Softmaxes]",
+    tile: Tile,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> _Sums:
+    given, found = context
+    s, t, _ = _read(given, tile, given.rows.exists, not WORK.writes, TILING, WORK)
+    term, u, p, is_top = _terms(s, t, given, found, WORK)
+    return _Sums(
+        sums.loss + own_sum(term).to(float64),
+        sums.u + own_sum(u).to(float64),
+        sums.lower_u + own_sum(tl.where(is_top, 0, u)).to(float64),
+        sums.lower_p + own_sum(tl.where(is_top, 0, p)).to(float64),
     )
 
 
-def room_for_rows(logits: Tensor, teacher: Tensor, loss: Divergence) -> Tensor:
-    dtype = torch.float32 if _is_narrow(loss, logits.dtype, teacher.dtype) else torch.float64
-    return logits.new_empty(_KEPT, *logits.shape[:-1], dtype=dtype)
+@triton.jit
+def measure(
+    given: Operands, stretch: Stretch, TILING: constexpr, WORK: constexpr
+) -> tuple[tensor, tuple[tensor, ...]]:
+    """Return the loss, and what `write` needs."""
+    found, zero = _find_softmaxes(given, stretch, TILING, WORK), tiles.own_zero(TILING, float64)
+    sums = _Sums(zero, zero, zero, zero)
+    sums = tiles.sweep(_add_terms, sums, (given, found), stretch, False, TILING, WORK)
+    is_defined, u, r = found.to_p == found.to_p, row_sum(sums.u), found.ratios
+    u = nan_unless(is_defined, u + (u - u))
+    # The gradient sums to 0. That finds it at a lone top class without cancelling.
+    at_top = (row_sum(sums.lower_p) * u - row_sum(sums.lower_u)).to(WORK.dtype)
+    kept = (
+        found[0],
+        found[1],
+        found[2],
+        found[3],
+        r[0],
+        r[1],
+        r[2],
+        r[3],
+        r[4],
+        u.to(WORK.dtype),
+        at_top,
+    )
+    return nan_unless(is_defined, row_sum(sums.loss)), kept
 
 
-def diverge(loss: Divergence, scale: float, **tensors: Tensor | None) -> None:
-    """The tensors are the kernel's. `out` gets the gradient of the scaled losses, times `scale`."""
-    logits = tensors["logits"]
-    assert logits is not None
-    launch = _find_launch(logits.device, loss, tuple(tensors), *map(outline, tensors.values()))
-    with torch.cuda.device_of(logits):
-        launch(gradient_scale=scale / loss.temperature, **tensors)
+@triton.jit
+def _write_tile(
+    unused: tensor,
+    context: "tuple[Operands, Output, _Softmaxes, tensor, tensor]",
+    tile: Tile,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> tensor:
+    given, out, found, sum_of_u, at_top = context
+    s, t, slope = _read(given, tile, out.counted, True, TILING, WORK)
+    _, u, p, is_top = _terms(s, t, given, found, WORK)
+    values = tl.where(is_top, at_top, tl.fma(p, -sum_of_u, u)) * out.gradient_scale.to(s.dtype)
+    values = tl.where(out.counted, values * slope, 0)
+    tiles.store(out.grad, tile, given.rows.exists, values, TILING.out_vector, TILING)
+    return unused
+
+
+@triton.jit
+def write(
+    given: Operands,
+    out: Output,
+    kept: "tuple[tensor, ...]",
+    stretch: Stretch,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> None:
+    ratios = Ratios(kept[4], kept[5], kept[6], kept[7], kept[8])
+    context = given, out, _Softmaxes(kept[0], kept[1], kept[2], kept[3], ratios), kept[9], kept[10]
+    tiles.sweep(_write_tile, stretch.first, context, stretch, True, TILING, WORK)

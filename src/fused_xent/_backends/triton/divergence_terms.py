@@ -17,19 +17,19 @@ from fused_xent._backends.triton.arithmetic import (
     number,
     product,
 )
+from fused_xent._backends.triton.operands import Options
 
 _LN2_HIGH, _LN2_LOW = map(constexpr, split_period(1.0, 16))
 
 
 class Ratios(NamedTuple):
-    """r = ((s - student_base) - (t - teacher_base) - difference) * per_logit - shift."""
+    """r = ((s - student_base) - (t - teacher_base) - difference) / temperature - shift."""
 
     student_base: tensor
     teacher_base: tensor
     difference: tensor
     lost: tensor
     shift: tensor
-    per_logit: tensor
 
 
 @triton.jit
@@ -47,14 +47,14 @@ def terms(
     p: tensor,
     q: tensor,
     ratios: Ratios,
-    teacher_share: tensor,
-    student_share: tensor,
+    options: Options,
     WORK: constexpr,
 ) -> tuple[tensor, tensor]:
     """Each class's part of the loss, and u such that the gradient is u - p * sum(u)."""
+    per_logit = number(options.inverse_temperature, s.dtype)
     difference, lost = exact_difference(s - ratios.student_base, t - ratios.teacher_base)
     gap = (difference - ratios.difference) + (lost - ratios.lost)
-    r = gap * ratios.per_logit - ratios.shift
+    r = gap * per_logit - ratios.shift
     r = tl.where(r == r, r, 0)  # It is NaN at a class that is masked on both sides.
     x, is_p_larger = -tl.abs(r), r > 0
     ratio = exp(x, make_unit(1 / LN2, _LN2_HIGH, _LN2_LOW), s.dtype == tl.float32)
@@ -62,6 +62,8 @@ def terms(
     minus_lack = tl.where(x > -0.5, x + down, ratio - 1)
     larger = tl.where(is_p_larger, p, q)
     if WORK.form == "mixed":
+        teacher_share = number(options.teacher_share, s.dtype)
+        student_share = number(options.student_share, s.dtype)
         own = tl.where(is_p_larger, student_share, teacher_share)
         other = tl.where(is_p_larger, teacher_share, student_share)
         TINY: constexpr = 2.0 ** (2 - s.dtype.exponent_bias)
@@ -74,7 +76,7 @@ def terms(
         term, u = larger * term, student_share * p * tl.where(is_p_larger, log_above, -log_below)
     else:
         up = tl.where(x > -0.5, x * minus_lack - down, product(ratio, x) - minus_lack)
-        beyond = tl.where(tl.abs(gap) == INFINITY, down, larger * ratios.per_logit * tl.abs(gap))
+        beyond = tl.where(tl.abs(gap) == INFINITY, down, larger * per_logit * tl.abs(gap))
         if WORK.form == "forward":
             is_up, u = is_p_larger, larger * tl.where(is_p_larger, -minus_lack, minus_lack)
         else:

@@ -2,30 +2,22 @@
 
 import dataclasses
 import math
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 Arguments: TypeAlias = dict[str, object]
+Stage: TypeAlias = Literal["measure", "write", "fused"]
 
 MATRICES: Final = "logits", "other", "out", "hessian"
 NO_MATRICES: Final = {f"{name}_{stride}": 0 for name in MATRICES for stride in ("outer", "inner")}
-# A program has at least this many threads.
+# The fewest and the most threads of a program.
 THREADS: Final = 128
+MOST_THREADS: Final = 1024
 # Fewer classes are not worth moving in vectors, nor sharing between threads.
 _FEW_CLASSES: Final = 64
-KNOBS = dict(
-    few=64,
-    min_lanes=8,
-    sweep_pieces=2,
-    max_lanes=1024,
-    read_lanes=128,
-    per=None,
-    few_lanes=1,
-    threads=128,
-    once_span=1,
-)
+KNOBS: dict = {}
 
 
 class Outline(NamedTuple):
@@ -58,7 +50,6 @@ class Tiling:
     vector: int = 1
     is_ragged: bool = False  # whether a row may begin or end inside a vector
     loops: bool = False  # whether a program takes more than one piece
-    reads_once: bool = True
     # How many elements of each matrix move at once.
     logits_vector: int = 1
     other_vector: int = 1
@@ -66,8 +57,9 @@ class Tiling:
     hessian_vector: int = 1
 
     @property
-    def width(self) -> int:
-        return self.steps * self.lanes * self.vector
+    def edges(self) -> "Tiling":
+        """For the classes before a row's first whole vector, and after its last."""
+        return Tiling(max(1, 2 * self.vector // self.lanes), self.rows, self.lanes, loops=True)
 
 
 class RowOffsets(NamedTuple):
@@ -85,7 +77,6 @@ class RowOffsets(NamedTuple):
 
 class Geometry(NamedTuple):
     tiling: Tiling
-    groups: int  # of rows, each of which is a tile's height
     pieces: int
     arguments: Arguments
 
@@ -106,32 +97,38 @@ def _batch_axes(matrices: list[Outline]) -> list[tuple[int, list[int]]]:
     return axes or [(1, [0] * len(matrices))]
 
 
-def describe(matrices: dict[str, Outline], per_thread: int, reads_once: bool) -> Geometry:
-    """Tiles follow `out`, or else the logits. A thread holds up to `per_thread` classes."""
-    K = KNOBS
-    per_thread = K["per"] or per_thread
+def _share_row(classes: int, itemsize: int, stage: Stage, most: int) -> tuple[int, int]:
+    """How many threads share a row that lies along memory, and the classes that each holds."""
+    if stage == "write":
+        return max(8, min(power_of_2(classes) // 16, THREADS)), min(16, most)
+    if stage == "measure":
+        return max(
+            4,
+            min(power_of_2(classes) // 256, 256),
+            min(power_of_2(classes) // 32, 32) if classes > 256 else 0,
+        ), min(16, most)
+    # With more threads for a row, fewer rows are under way, and those stay in the cache.
+    lanes = max(
+        8, min(power_of_2(classes) // 32, 32), min(power_of_2(classes * itemsize) // 256, 1024)
+    )
+    return lanes, most
+
+
+def describe(matrices: dict[str, Outline], stage: Stage, most: int) -> Geometry:
+    """Tiles follow `out`, or else the logits. A thread holds at `most` so many classes at once."""
     lead_name = "out" if "out" in matrices else "logits"
     lead, axes = matrices[lead_name], _batch_axes(list(matrices.values()))
     lengths, classes = [length for length, _ in axes], lead.shape[-1]
     strides = {name: [each[i] for _, each in axes] for i, name in enumerate(matrices)}
     is_class_major = lead.strides[-1] > 1 and 0 < strides[lead_name][-1] < lead.strides[-1]
-    is_row_a_thread = is_class_major or classes < K["few"]
-
-    vector = 16 // lead.dtype.itemsize
-    vector = vector if lead.is_aligned_beside(lead) and not is_row_a_thread else 1
-    is_ragged = any(count % vector for count in (classes, *strides[lead_name]))
-    reach = classes + (vector - 1 if is_ragged else 0)
-    per_thread = max(per_thread, vector)
-    if is_row_a_thread:
-        lanes = 1 if is_class_major else K["few_lanes"]
+    if is_class_major or classes < _FEW_CLASSES:
+        lanes, vector, held = 1, 1, 8 if classes < _FEW_CLASSES and stage != "write" else most
     else:
-        lanes = max(K["min_lanes"], min(power_of_2(reach) // per_thread, K["read_lanes"]))
-        if not reads_once:
-            # With more threads for a row, fewer rows are under way, and those stay in the cache.
-            lanes = max(
-                lanes, min(power_of_2(reach) // per_thread // K["sweep_pieces"], K["max_lanes"])
-            )
-    steps = max(1, min(per_thread, power_of_2(reach) // lanes) // vector)
+        lanes, held = _share_row(classes, lead.dtype.itemsize, stage, most)
+        vector = 16 // lead.dtype.itemsize if lead.is_aligned_beside(lead) else 1
+    lanes, held = KNOBS.get("lanes", lanes), KNOBS.get("per", held)
+    steps = max(1, min(held, most if not KNOBS else 64, power_of_2(classes) // lanes) // vector)
+    is_ragged = any(count % vector for count in (classes, *strides[lead_name]))
 
     arguments: Arguments = {"inner": lengths[-1] if len(axes) > 1 else None, "classes": classes}
     vectors = {}
@@ -145,7 +142,15 @@ def describe(matrices: dict[str, Outline], per_thread: int, reads_once: bool) ->
         shifts = (a - b for a, b in zip(strides[name], strides[lead_name], strict=True))
         if matrix.is_aligned_beside(lead) and not any(shift % vector for shift in shifts):
             vectors[f"{name}_vector"] = min(vector, 16 // matrix.dtype.itemsize)
-    height = max(1, K["threads"] // lanes)
-    tiling = Tiling(steps, height, lanes, vector, is_ragged, False, reads_once, **vectors)
-    groups = math.ceil(math.prod(lead.shape[:-1]) / height)
-    return Geometry(tiling, groups, math.ceil(reach / tiling.width), arguments)
+    pieces = math.ceil(classes // vector / (steps * lanes))
+    loops = pieces > 1 and (stage != "write" or "span" in KNOBS)
+    tiling = Tiling(
+        steps,
+        max(1, KNOBS.get("threads", THREADS) // lanes),
+        lanes,
+        vector,
+        is_ragged,
+        loops,
+        **vectors,
+    )
+    return Geometry(tiling, pieces, arguments | {"pieces": pieces})

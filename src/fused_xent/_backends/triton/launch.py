@@ -6,19 +6,10 @@ from typing import Any, Final
 import torch
 import triton
 
-from fused_xent._backends.range_reduction import split_period
-from fused_xent._backends.triton.geometry import Arguments, RowOffsets
+from fused_xent._backends.triton.geometry import KNOBS, Arguments, RowOffsets
 
 IS_INTERPRETED: Final[bool] = triton.knobs.runtime.interpret
-# Times an exponent, a number of this many bits is exact in float32.
-HIGH_BITS: Final = 16
 _WARP: Final = 64 if torch.version.hip else 32
-
-
-def unit_arguments(unit: float, prefix: str = "") -> Arguments:
-    """The fields of arithmetic.Unit."""
-    high, low = split_period(unit, HIGH_BITS)
-    return {f"{prefix}rate": 1 / (high + low), f"{prefix}high": high, f"{prefix}low": low}
 
 
 class Launch:
@@ -31,6 +22,7 @@ class Launch:
         self, kernel: triton.KernelInterface, programs: int, threads: int, known: Arguments
     ) -> None:
         self._kernel, self._grid, self._warps = kernel, (programs, 1, 1), threads // _WARP
+        self._more = {"maxnreg": KNOBS["regs"]} if KNOBS.get("regs") else {}
         self._values: list[Any] = list(map(known.get, kernel.arg_names))
         self._places = {name: place for place, name in enumerate(kernel.arg_names)}
         self._tables = [i for i, value in enumerate(self._values) if isinstance(value, RowOffsets)]
@@ -46,6 +38,8 @@ class Launch:
 
     def _compile_and_run(self, *values: object) -> None:
         # Without contraction, the measure and write stages get the same bits for a capped logit.
-        compiled = self._kernel[self._grid](*values, num_warps=self._warps, enable_fp_fusion=False)
+        compiled = self._kernel[self._grid](
+            *values, num_warps=self._warps, enable_fp_fusion=False, **self._more
+        )
         if compiled is not None:  # The interpreter compiles nothing.
             self._run = compiled[self._grid]

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.language import constexpr, tensor
+from triton.language import constexpr
 
 from fused_xent._backends.triton import operands, statistics, tiles
 from fused_xent._backends.triton.arithmetic import (
@@ -14,28 +14,25 @@ from fused_xent._backends.triton.arithmetic import (
     softcap,
     widen,
 )
-from fused_xent._backends.triton.operands import Operands, Options
+from fused_xent._backends.triton.operands import Operands
 from fused_xent._backends.triton.statistics import Statistics
-from fused_xent._backends.triton.tiles import Tile, own_max, own_sum
+from fused_xent._backends.triton.tiles import Stretch, Tile, own_max, own_sum
 
 
 @triton.jit
 def _add_tile(
-    found: Statistics,
-    z: tensor,
-    tile: Tile,
-    given: Operands,
-    options: Options,
-    TILING: constexpr,
-    WORK: constexpr,
+    found: Statistics, given: Operands, tile: Tile, TILING: constexpr, WORK: constexpr
 ) -> Statistics:
     T: constexpr = WORK.dtype
+    exists, unit = given.rows.exists, given.options.temperature
+    z = operands.read_logits(given, tile, exists, not WORK.writes, TILING, WORK)[0]
     top = larger(found.max, own_max(z))
-    found = statistics.raise_max(found, top, options.temperature, WORK)
+    if TILING.loops:
+        found = statistics.raise_max(found, top, unit, WORK)
     shifted = z - top
     if WORK.form == "logsumexp":  # This has a limit at +inf, where the softmax has none.
         shifted = tl.where(z == top, 0, shifted)
-    e = exp(shifted, options.temperature, WORK.is_quick)
+    e = exp(shifted, unit, WORK.is_quick)
     total = found.total + own_sum(e)
     below_top = found.below_top + own_sum(tl.where(shifted == 0, 0, e))
     spread, gap = found.spread, found.gap
@@ -43,20 +40,19 @@ def _add_tile(
     if WORK.has_entropy:
         spread -= own_sum(product(e, shifted))
 
-    a = operands.target_mass(given, options, tile, given.rows.exists, TILING, T, TILING.reads_once)
-    inside = tiles.inside(tile, TILING)
+    a = operands.target_mass(given, tile, exists, not WORK.writes, TILING, T)
     if WORK.has_even_mass:
-        gap -= own_sum(tl.where(inside, shifted * a, 0))
-        other_mass += own_sum(tl.broadcast(inside, z)[0].to(tl.int32)).to(T) * a
+        gap -= own_sum(tl.where(tile.inside, tl.sum(shifted * a, 3, keep_dims=True), 0))
+        other_mass += own_sum(tl.where(tile.inside, a * TILING.vector, tl.zeros_like(top)))
     elif WORK.has_mass:
         largest = number(1, WORK.mass_type)
         if given.weight is not None:
             # Relative to the largest weight no sum overflows. The masses are float64.
-            w = tl.where(inside, operands.class_weights(given, tile, T, TILING), 0)
+            w = tl.where(tile.inside, operands.class_weights(given, tile, TILING, T), 0)
             size = own_max(tl.abs(w))
             size = tl.where((size > 2.0**-100) & (size < INFINITY), size, 1)
             a, largest = a * (w * (1 / size)), size.to(WORK.mass_type)
-        a = tl.where(inside, a, 0)
+        a = tl.where(tile.inside, a, 0)
         is_pivot = operands.is_label(given, tile, TILING) if WORK.has_labels else shifted == 0
         gap -= own_sum(product(a, shifted)) * largest
         pivot_mass += own_sum(tl.where(is_pivot, a, 0)) * largest
@@ -65,34 +61,13 @@ def _add_tile(
 
 
 @triton.jit
-def measure(
-    given: Operands,
-    options: Options,
-    piece: tensor,
-    end: tensor,
-    TILING: constexpr,
-    WORK: constexpr,
-) -> Statistics:
-    T: constexpr = WORK.dtype
-    rows, logits, found = given.rows, given.logits, statistics.of_nothing(TILING, WORK)
-    if TILING.rows == 1 and TILING.loops:
-        end = tl.where(tl.sum(rows.weight) == 0, piece, end)
-    while piece < end:
-        tile = tiles.place(given.lead, piece, given.classes, TILING)
-        z = tiles.load(
-            logits, tile, rows.exists, TILING.logits_vector, T, TILING.reads_once, TILING
-        )
-        z = tiles.without_neighbours(z, tile, TILING)
-        if WORK.has_softcap:
-            z = softcap(z, options.cap, options.half_cap)[0]
-        found = _add_tile(found, z, tile, given, options, TILING, WORK)
-        piece += 1
-
-    label = rows.label - given.first_class
-    has_label = (label >= 0) & (label < given.classes)
+def measure(given: Operands, stretch: Stretch, TILING: constexpr, WORK: constexpr) -> Statistics:
+    logits, options, found = given.logits, given.options, statistics.of_nothing(TILING, WORK)
+    found = tiles.sweep(_add_tile, found, given, stretch, False, TILING, WORK)
+    label = given.rows.label - given.first_class
+    has_label = (label >= 0) & (label < stretch.classes)
     at = logits.pointer + logits.start + (label if logits.step is None else label * logits.step)
-    label_logit = widen(tl.load(at, has_label, 0.0), T)
+    label_logit = widen(tl.load(at, has_label, -INFINITY), WORK.dtype)
     if WORK.has_softcap:
         label_logit = softcap(label_logit, options.cap, options.half_cap)[0]
-    label_logit = tl.where(has_label, label_logit, -INFINITY)
     return statistics.merge_lanes(found, label_logit, options.temperature, WORK)

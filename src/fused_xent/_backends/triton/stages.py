@@ -1,4 +1,4 @@
-"""The cross-entropy's kernel. It runs the stages that lie between its inputs and its outputs.
+"""The kernel of both losses. It runs the stages that lie between its inputs and its outputs.
 
 | Source       | Stages                    | Last output                          |
 | labels       | none                      | the mean's denominator, as the loss  |
@@ -11,23 +11,23 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
-from fused_xent._backends.triton import finish, statistics, tiles
+from fused_xent._backends.triton import divergence, finish, statistics, tiles
 from fused_xent._backends.triton.arithmetic import make_unit, number, product
-from fused_xent._backends.triton.finish import Coefficients
 from fused_xent._backends.triton.measure import measure
-from fused_xent._backends.triton.operands import Operands, Options
-from fused_xent._backends.triton.tiles import Matrix, Rows, row_start
+from fused_xent._backends.triton.operands import Operands, Options, Output
+from fused_xent._backends.triton.tiles import Matrix, Rows, Stretch, row_start
 from fused_xent._backends.triton.write import write
 
 
 @triton.jit
-def _emit(column: tensor, rows: Rows, values: tensor) -> None:
+def _emit(column: tensor, rows: Rows, values: tensor, TILING: constexpr) -> None:
     if column is not None:
-        tl.store(column + rows.number, tl.where(rows.weight != 0, values, 0), rows.exists)
+        values = tl.where(rows.weight != 0, values, 0)
+        tiles.store_rows(column, rows.number, values, rows.exists, TILING)
 
 
 @tiles.kernel
-def cross_entropy(
+def softmax_loss(
     logits: tensor,
     logits_outer: tensor,
     logits_inner: tensor,
@@ -83,65 +83,93 @@ def cross_entropy(
     z_loss: float64,
     gamma_high: float64,
     gamma_low: float64,
+    teacher_cap: float64,
+    teacher_cap_rate: float64,
+    teacher_cap_high: float64,
+    teacher_cap_low: float64,
+    teacher_share: float64,
+    student_share: float64,
     TILING: constexpr,
     WORK: constexpr,
     SOURCE: constexpr,
     OWN_DENOMINATOR: constexpr,
 ) -> None:
-    """`other` is the probabilities. `kept` is the inverse divisor, and then the coefficients."""
+    """`kept` holds the inverse of the divisor, and then each row's coefficients."""
+    KEPT: constexpr = WORK.coefficients
     row, part = tiles.find_rows(parts, TILING)
-    first, end = tiles.find_pieces(part, span, pieces, TILING)
     own = tiles.read_rows(row, rows, labels, sample_weight, ignore_index, all_classes)
     counted, size = own.weight != 0, rows.to(tl.int64)
-    unit, half_cap = make_unit(rate, high, low), make_unit(cap_rate, cap_high, cap_low)
     options = Options(
-        unit, inverse_temperature, cap, half_cap, keep, share, z_loss, gamma_high, gamma_low
+        make_unit(rate, high, low),
+        inverse_temperature,
+        cap,
+        make_unit(cap_rate, cap_high, cap_low),
+        keep,
+        share,
+        z_loss,
+        gamma_high,
+        gamma_low,
+        teacher_cap,
+        make_unit(teacher_cap_rate, teacher_cap_high, teacher_cap_low),
+        teacher_share,
+        student_share,
     )
     x = Matrix(logits, row_start(row, rows, inner, logits_outer, logits_inner), logits_step)
     q = Matrix(other, row_start(row, rows, inner, other_outer, other_inner), other_step)
     grad = Matrix(out, row_start(row, rows, inner, out_outer, out_inner), out_step)
-    given = Operands(
-        own, x, q, weight, classes, first_class, x.start if out is None else grad.start
+    given, lead = (
+        Operands(options, own, x, q, weight, first_class),
+        x.start if out is None else grad.start,
     )
+    stretch = Stretch(lead, classes, part * span, tl.minimum(part * span + span, pieces))
     label_weight = tl.full(row.shape, 1, WORK.mass_type)
     if weight is not None and labels is not None:
         label_weight = tl.load(weight + own.label, own.label >= 0, 1).to(WORK.mass_type)
     if kept is not None:
-        column = (kept + 1).to(tl.pointer_type(WORK.mass_type)) + row
+        of_rows = (kept + 1).to(tl.pointer_type(WORK.mass_type))
 
     if SOURCE == "logits":
-        found = measure(given, options, first, end, TILING, WORK)
+        measured = stretch
+        if TILING.rows == 1:  # A long row that does not count is not read.
+            end = tl.where(tl.sum(own.weight) == 0, stretch.first, stretch.end)
+            measured = Stretch(lead, classes, stretch.first, end)
+        if WORK.is_divergence:
+            value, coefficients = divergence.measure(given, measured, TILING, WORK)
+        else:
+            found = measure(given, measured, TILING, WORK)
     elif SOURCE == "statistics":
         lane = part * TILING.lanes + tiles.lanes(TILING)
         at, exists = saved + row * classes + lane, own.exists & (lane < classes)
-        found = statistics.merge_saved(at, size * classes, exists, unit, TILING, WORK)
+        found = statistics.merge_saved(
+            at, size * classes, exists, options.temperature, TILING, WORK
+        )
 
     if to_save is not None:
-        statistics.save(to_save + row * parts + part, size * parts, found, own.exists, WORK)
+        count = 1 if parts is None else parts
+        statistics.save(to_save, row * count + part, size * count, found, own.exists, TILING, WORK)
     elif SOURCE == "coefficients":
-        coefficients = Coefficients(
-            tl.load(column, own.exists, 0),
-            tl.load(column + size, own.exists, 0),
-            tl.load(column + 2 * size, own.exists, 0),
-            tl.load(column + 3 * size, own.exists, 0),
-        )
+        coefficients = ()
+        for field in tl.static_range(KEPT):
+            coefficients += (tl.load(of_rows + field * size + row, own.exists, 0),)
     else:
         # A bad label spoils its own row and the loss, and leaves the other rows' gradients.
         shares = product(own.weight, label_weight.to(float64))
         shares = shares if labels is None else tl.where(counted & (own.label < 0), 1, shares)
         weighted = shares
         if SOURCE != "labels":
-            finished = finish.finish(found, label_weight, options, WORK)
-            coefficients = finished.coefficients
-            weighted = product(own.weight, finished.loss.to(float64))
-            _emit(row_loss, own, weighted)
-            _emit(logsumexp, own, finished.logsumexp)
-            _emit(entropy, own, finished.entropy)
+            if not WORK.is_divergence:
+                finished = finish.finish(found, label_weight, options, WORK)
+                value, coefficients = finished.loss, finished.coefficients
+                _emit(logsumexp, own, finished.logsumexp, TILING)
+                _emit(entropy, own, finished.entropy, TILING)
+            weighted = product(own.weight, value.to(float64))
+            _emit(row_loss, own, weighted, TILING)
             if prediction is not None:
                 tl.store(prediction + row, -1, own.exists & ~counted)
             if kept is not None:
-                for field in tl.static_range(4):
-                    tl.store(column + field * size, coefficients[field], own.exists)
+                for field in tl.static_range(KEPT):
+                    column = of_rows + field * size
+                    tiles.store_rows(column, row, coefficients[field], own.exists, TILING)
         if loss is not None:
             total, denominator = tl.sum(weighted), tl.sum(shares) if OWN_DENOMINATOR else 0.0
             if tl.num_programs(0) == 1:
@@ -169,18 +197,8 @@ def cross_entropy(
         if upstream is not None:
             factor *= tl.load(upstream).to(float64)
         start = row_start(row, rows, inner, hessian_outer, hessian_inner)
-        second = Matrix(hessian, start, hessian_step)
-        write(
-            grad,
-            second,
-            given,
-            options,
-            coefficients,
-            counted,
-            scale,
-            factor,
-            first,
-            end,
-            TILING,
-            WORK,
-        )
+        output = Output(grad, Matrix(hessian, start, hessian_step), counted, scale, scale * factor)
+        if WORK.is_divergence:
+            divergence.write(given, output, coefficients, stretch, TILING, WORK)
+        else:
+            write(given, output, coefficients, stretch, TILING, WORK)

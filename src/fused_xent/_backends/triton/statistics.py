@@ -68,10 +68,18 @@ def merge_lanes(parts: Statistics, label_logit: tensor, unit: Unit, WORK: conste
 
 
 @triton.jit
-def save(at: tensor, size: tensor, found: Statistics, wanted: tensor, WORK: constexpr) -> None:
+def save(
+    pointer: tensor,
+    at: tensor,
+    size: tensor,
+    found: Statistics,
+    wanted: tensor,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> None:
     FIELDS: constexpr = WORK.fields
     for field in tl.static_range(FIELDS):
-        tl.store(at + field * size, found[field], wanted)
+        tiles.store_rows(pointer + field * size, at, found[field], wanted, TILING)
 
 
 @triton.jit

@@ -9,13 +9,15 @@ A matrix is a pointer and three strides. Row r starts at (r // inner) * outer_st
 
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from fused_xent._backends.triton.arithmetic import INFINITY, nan_unless, narrow, widen
+
+State = TypeVar("State")
 
 
 def kernel(function: Callable[..., None]) -> triton.KernelInterface:
@@ -40,13 +42,19 @@ class Rows(NamedTuple):
     weight: tensor  # float64: 0 if the row is ignored or beyond the end, and NaN for a bad label
 
 
-class Tile(NamedTuple):
-    first: tensor  # the class at offset 0, which is negative if a row starts inside a vector
-    vector: tensor  # the offset at which each vector begins
-    offset: tensor
-    begin: tensor  # the offsets from here to `end` are classes
+class Stretch(NamedTuple):
+    """The pieces from `first` to `end` of rows that begin at `lead` in the matrix that they follow."""
+
+    lead: tensor
+    classes: tensor
+    first: tensor
     end: tensor
-    has_edge: tensor  # whether a row may begin or end here
+
+
+class Tile(NamedTuple):
+    first: tensor  # the class at offset 0
+    vector: tensor  # the number of each vector
+    inside: tensor  # whether it holds classes
 
 
 @triton.jit
@@ -86,22 +94,11 @@ def row_max(values: tensor) -> tensor:
 
 @triton.jit
 def find_rows(parts: tensor, TILING: constexpr) -> tuple[tensor, tensor]:
-    """Return this program's rows, and which of their parts it takes."""
-    program = tl.program_id(0)
-    first = (program // parts).to(tl.int64) * TILING.rows
-    return first + tl.arange(0, TILING.rows)[None, :, None, None], program % parts
-
-
-@triton.jit
-def find_pieces(
-    part: tensor, span: tensor, pieces: tensor, TILING: constexpr
-) -> tuple[tensor, ...]:
-    """The first piece of a part, and the end. The compiler removes a loop that runs once."""
-    if TILING.loops:
-        first, end = part * span, tl.minimum(part * span + span, pieces)
-    else:
-        first, end = part, part + 1
-    return first, end
+    """Return this program's rows, and which of their parts it takes. None stands for one part."""
+    group, part = tl.program_id(0), tl.zeros([], tl.int32)
+    if parts is not None:
+        group, part = group // parts, group % parts
+    return group.to(tl.int64) * TILING.rows + tl.arange(0, TILING.rows)[None, :, None, None], part
 
 
 @triton.jit
@@ -122,29 +119,49 @@ def row_start(
 
 
 @triton.jit
-def place(start: tensor, piece: tensor, classes: tensor, TILING: constexpr) -> Tile:
-    """Pieces begin on a boundary of 16 bytes in the matrix whose rows begin at `start`."""
-    first = piece.to(tl.int64) * TILING.width
-    has_edge, begin = first + TILING.width > classes, 0
-    if TILING.is_ragged:
-        has_edge |= piece == 0
-        first -= start & (TILING.vector - 1)
-        begin = tl.maximum(-first, 0).to(tl.int32)
-    steps = tl.arange(0, TILING.steps)[:, None, None, None]
-    vector = (steps * TILING.lanes + lanes(TILING)) * TILING.vector
-    offset = vector + tl.arange(0, TILING.vector)[None, None, None, :]
-    end = tl.minimum(classes - first, TILING.width).to(tl.int32)
-    return Tile(first, vector, offset, begin, end, has_edge)
+def _slots(TILING: constexpr) -> tensor:
+    return tl.arange(0, TILING.steps)[:, None, None, None] * TILING.lanes + lanes(TILING)
 
 
 @triton.jit
-def inside(tile: Tile, TILING: constexpr) -> tensor:
-    """Whether each offset is a class."""
+def sweep(
+    VISIT: constexpr,
+    state: "State",
+    context: "object",
+    stretch: Stretch,
+    BACKWARDS: constexpr,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> State:
+    """Replace the state by VISIT(state, context, tile, TILING, WORK) for each tile.
+
+    Pieces hold the whole, aligned vectors. A last small tile has the classes on both sides of them.
+    """
+    VECTOR: constexpr = TILING.vector
+    head = -stretch.lead & (VECTOR - 1) if TILING.is_ragged else 0
+    vectors, slot, done = (stretch.classes - head) // VECTOR, _slots(TILING), stretch.first * 0
+    count = stretch.end - stretch.first if TILING.loops else 1  # The compiler removes a loop of 1.
+    while done < count:
+        piece = stretch.first + (count - 1 - done if BACKWARDS else done)
+        before = piece.to(tl.int64) * slot.numel
+        inside = slot < tl.minimum(vectors - before, slot.numel).to(tl.int32)
+        state = VISIT(state, context, Tile(head + before * VECTOR, slot, inside), TILING, WORK)
+        done += 1
     if TILING.is_ragged:
-        is_class = (tile.offset >= tile.begin) & (tile.offset < tile.end)
-    else:
-        is_class = tl.broadcast(tile.vector < tile.end, tile.offset)[0]
-    return is_class
+        EDGES: constexpr = TILING.edges
+        if stretch.first == 0:
+            each = _slots(EDGES)
+            at = tl.where(each < head, each, each + vectors * VECTOR)
+            state = VISIT(state, context, Tile(head * 0, at, at < stretch.classes), EDGES, WORK)
+    return state
+
+
+@triton.jit
+def holds(tile: Tile, wanted: tensor, TILING: constexpr) -> tensor:
+    """Where a tile has each row's wanted class. It is compared in 32 bits if the tile allows."""
+    offset = tile.vector * TILING.vector + tl.arange(0, TILING.vector)[None, None, None, :]
+    MOST: constexpr = offset.dtype.get_int_max_value()
+    return offset == tl.minimum(tl.maximum(wanted - tile.first, -1), MOST).to(offset.dtype)
 
 
 @triton.jit
@@ -161,7 +178,7 @@ def _addresses(
     matrix: Matrix, tile: Tile, VECTOR: constexpr, TILING: constexpr, BY_ROWS: constexpr = False
 ) -> tensor:
     # Dividing and multiplying changes no value. It shows Triton that the vectors are aligned.
-    offset = _as_vectors(tile.vector // TILING.vector, TILING, BY_ROWS) * TILING.vector
+    offset = _as_vectors(tile.vector, TILING, BY_ROWS) * TILING.vector
     within = tl.arange(0, TILING.vector)[None, :]
     if matrix.step is None:
         first = _as_vectors(matrix.start + tile.first, TILING, BY_ROWS) // VECTOR * VECTOR
@@ -182,24 +199,11 @@ def load(
     IS_LAST_USE: constexpr,
     TILING: constexpr,
 ) -> tensor:
-    """What is not loaded is -inf.
-
-    A vector at a row's end takes in its neighbours. It is aligned, so they share its page.
-    """
-    mask = wanted & (tile.vector < tile.end if VECTOR > 1 else inside(tile, TILING))
-    POLICY: constexpr = "evict_first" if IS_LAST_USE and VECTOR > 1 else ""
-    at = _addresses(matrix, tile, VECTOR, TILING)
-    values = tl.load(at, _as_vectors(mask, TILING), -INFINITY, eviction_policy=POLICY)
+    """What is not loaded is -inf."""
+    POLICY: constexpr = "evict_first" if IS_LAST_USE and VECTOR > 1 and TILING.lanes >= 8 else ""
+    at, mask = _addresses(matrix, tile, VECTOR, TILING), _as_vectors(wanted & tile.inside, TILING)
+    values = tl.load(at, mask, -INFINITY, eviction_policy=POLICY)
     return widen(tl.reshape(values, TILING.steps, TILING.rows, TILING.lanes, TILING.vector), T)
-
-
-@triton.jit
-def without_neighbours(z: tensor, tile: Tile, TILING: constexpr) -> tensor:
-    """Loaded logits, with -inf everywhere outside the classes."""
-    if TILING.is_ragged:  # noqa: SIM102, because only the outer test is made at compile time
-        if tile.has_edge:
-            z = tl.where(inside(tile, TILING), z, -INFINITY)
-    return z
 
 
 @triton.jit
@@ -215,15 +219,24 @@ def store(
     BY_ROWS: constexpr = TILING.lanes == 1 and matrix.step is None
     values = _as_vectors(narrow(values, matrix.pointer.dtype.element_ty), TILING, BY_ROWS)
     at = _addresses(matrix, tile, VECTOR, TILING, BY_ROWS)
-    if VECTOR == 1:
-        tl.store(at, values, _as_vectors(wanted & inside(tile, TILING), TILING, BY_ROWS))
-    else:
-        is_whole = (tile.vector >= tile.begin) & (tile.vector + TILING.vector <= tile.end)
-        # The cache is better spent on logits that will be read again.
-        tl.store(at, values, _as_vectors(wanted & is_whole, TILING), eviction_policy="evict_first")
-        if TILING.is_ragged:  # noqa: SIM102, because only the outer test is made at compile time
-            if tile.has_edge:
-                tl.store(at, values, _as_vectors(wanted & inside(tile, TILING) & ~is_whole, TILING))
+    # The cache is better spent on logits that will be read again.
+    POLICY: constexpr = "evict_first" if VECTOR > 1 and TILING.lanes >= 8 else ""
+    tl.store(at, values, _as_vectors(wanted & tile.inside, TILING, BY_ROWS), eviction_policy=POLICY)
+
+
+@triton.jit
+def _each_thread(values: tensor, TILING: constexpr) -> tensor:
+    values = tl.broadcast_to(values, 1, TILING.rows, TILING.lanes, 1)
+    return tl.reshape(values, TILING.rows * TILING.lanes, 1)
+
+
+@triton.jit
+def store_rows(
+    pointer: tensor, at: tensor, values: tensor, wanted: tensor, TILING: constexpr
+) -> None:
+    """Each row's first lane stores its value, so that none has to move between threads."""
+    mask = _each_thread(wanted & (lanes(TILING) == 0), TILING)
+    tl.store(pointer + _each_thread(at, TILING), _each_thread(values, TILING), mask)
 
 
 @triton.jit
