@@ -1,4 +1,4 @@
-"""Times the CPU kernels on 1, 2, 4, ... threads, beside a copy and torch. Prints a Markdown table."""
+"""Times the CPU kernels on 1, 2, 4, ... threads, beside a copy and torch. Prints Markdown."""
 
 import statistics
 import time

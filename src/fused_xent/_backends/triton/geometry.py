@@ -10,7 +10,7 @@ from torch import Tensor
 Arguments: TypeAlias = dict[str, object]
 Stage: TypeAlias = Literal["measure", "write", "fused"]
 
-MATRICES: Final = "logits", "other", "out", "hessian"
+MATRICES: Final[tuple[str, ...]] = "logits", "other", "out", "hessian"
 NO_MATRICES: Final = {f"{name}_{stride}": 0 for name in MATRICES for stride in ("outer", "inner")}
 # The fewest and the most threads of a program.
 THREADS: Final = 128

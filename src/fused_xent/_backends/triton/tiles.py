@@ -43,7 +43,7 @@ class Rows(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The pieces from `first` to `end` of rows that begin at `lead` in the matrix that they follow."""
+    """The pieces from `first` to `end`. Rows begin at `lead` in the matrix that tiles follow."""
 
     lead: tensor
     classes: tensor
@@ -262,9 +262,3 @@ def read_rows(
         is_class = is_whole & (label >= 0) & (label < all_classes)
         label, weight = tl.where(is_class & counted, label, -1), nan_unless(is_class, weight)
     return Rows(row, row < rows, label, tl.where(counted, weight, 0))
-
-
-@triton.jit
-def is_label(label: tensor, tile: Tile, TILING: constexpr) -> tensor:
-    offset = label - tile.first
-    return tile.offset == tl.where((offset >= 0) & (offset < TILING.width), offset, -1).to(tl.int32)
