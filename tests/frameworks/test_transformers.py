@@ -1,8 +1,10 @@
 import copy
 import functools
 import inspect
+import itertools
 import pickle
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -165,6 +167,28 @@ def test_a_checkpoint_that_would_shift_in_its_second_run_is_refused(reentrant):
         step(model)
     model.loss_function = functools.partial(checkpointed, shifts=False)
     assert_same_step(step(model), want)
+
+
+def test_a_loss_function_that_is_taken_from_another_model():
+    for kinds in itertools.permutations(["t5gemma", "llama"]):
+        source, model = map(tiny, kinds)
+        want, source.loss_function = step(model), causal_lm_loss
+        model.loss_function = source.loss_function
+        assert_same_step(step(model), want)
+    for model in tiny("t5gemma"), tiny("llama"):
+        model.loss_function = None
+        assert model.loss_function is None
+
+
+def test_another_thread_is_refused_unless_it_runs_a_model():
+    model, causal, data = tiny("t5gemma"), tiny("llama"), batch()
+    want, causal.loss_function = causal(**data).loss, causal_lm_loss
+    with ThreadPoolExecutor(1) as pool:
+        model.loss_function = lambda *args, **_: pool.submit(causal_lm_loss, *args).result()
+        with pytest.raises(ValueError, match="another thread"):
+            model(**data)
+        model.loss_function = lambda *_, **__: pool.submit(causal, **data).result().loss
+        assert_close(model(**data).loss, want)
 
 
 def test_a_loss_function_stays_within_reach():

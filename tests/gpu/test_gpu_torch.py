@@ -260,6 +260,18 @@ def test_a_divergence_twice_and_to_the_second_order(accelerator, reduction, dtyp
     assert_close(*(torch.autograd.grad(grad.square().sum(), x) for grad in first))
 
 
+def test_a_divergences_mask_may_come_from_inference_mode_or_be_reused(accelerator):
+    x, _ = problem(accelerator)
+    with torch.inference_mode():
+        teacher, mask = x.flip(0), torch.arange(6, device=accelerator) > 1
+    reused = mask.clone()
+    losses = [divergence(x, teacher, sample_weight=given) for given in (mask, reused)]
+    reused.zero_()
+    want = with_gradients(divergence(x[2:], teacher[2:]), x)
+    for loss in losses:
+        assert_close(with_gradients(loss, x), want)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("chunk_size", [None, 4])
 def test_an_odd_vocabulary_has_aligned_logits(accelerator, monkeypatch, compiled, chunk_size):

@@ -57,6 +57,7 @@ def kl(x, teacher):
         ("gradient_scale", lambda scale: scale * 1.0001),
         ("pieces", lambda pieces: max(pieces - 1, 1)),
         ("classes", lambda classes: classes - 1),
+        ("count", lambda count: count - 1),
     ],
 )
 @pytest.mark.parametrize("is_divergence", [False, True])
@@ -177,6 +178,15 @@ def test_an_array_call_in_a_compiled_function(device):
     call = functools.partial(fused_xent.cross_entropy, backend="triton")
     CROSS_ENTROPY.failure.cache_clear()
     assert_close(torch.compile(call)(x, y), F.cross_entropy(x, y))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_the_jit_tracer_does_not_see_a_check(device):
+    CROSS_ENTROPY.failure.cache_clear()
+    x = torch.ones(1, device=device)
+    traced = torch.jit.trace(lambda x: x * float(CROSS_ENTROPY.failure(x.device) is None), x)
+    assert traced(x) == 1
+    assert len(list(traced.graph.nodes())) <= 2
 
 
 @pytest.mark.hardware

@@ -112,6 +112,9 @@ class _OnTriton(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, targets: Targets, loss: Divergence, call: Call) -> Tensor:
         keeps, ctx.loss, ctx.call = ctx.needs_input_grad[0], loss, call
         value, kept, _ = _triton.evaluate(logits, targets, call, divergence=loss, keeps=keeps)
+        if keeps and targets.sample_weight is not None:
+            # A mask often comes from the teacher's inference mode, or is a buffer that is reused.
+            targets = targets._replace(sample_weight=targets.sample_weight.clone())
         ctx.save_for_backward(kept, logits, *targets)
         return value
 

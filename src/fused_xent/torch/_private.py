@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -62,8 +62,16 @@ def without_autocast() -> AbstractContextManager[None]:
 
 @contextmanager
 def without_transforms() -> Iterator[None]:
-    """Operations run as they are, under no transform and no dispatch mode."""
-    with torch._C._DisableFuncTorch(), _python_dispatch._disable_current_modes():
+    """Operations run as they are, under no transform, dispatch mode or tracer."""
+    with (
+        ExitStack() as stack,
+        torch._C._DisableFuncTorch(),
+        _python_dispatch._disable_current_modes(),
+    ):
+        if tracer := torch._C._get_tracing_state():
+            set_tracer = torch._C._set_tracing_state  # type: ignore[attr-defined]
+            set_tracer(None)
+            stack.callback(set_tracer, tracer)
         yield
 
 

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fused_xent._api.batch import Result
 from fused_xent._api.divergence import fused_softmax_divergence
 from fused_xent._api.loss import fused_softmax_xent
 from fused_xent._backends.protocol import Array
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.divergence import Divergence
-from fused_xent._spec.reduction import Kind, Reduction
+from fused_xent._spec.reduction import Reduction
 from fused_xent.torch import _private, _triton
-from fused_xent.torch._call import EACH_ROW, Call, Targets
+from fused_xent.torch._call import Call, Targets
 
 # Torch calls AMD's devices by this name too.
 _GPU: Final = "cuda"
@@ -84,42 +85,52 @@ def compare(name: str, got: Tensor, want: Array) -> None:
         raise ArithmeticError(f"the {name} of a known problem is wrong")
 
 
-def _known_rows(classes: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Array]:
-    """Rows with a masked class: one that does not count, a confident one, and ordinary ones."""
+def _known_rows(classes: int) -> Array:
+    """Rows with a masked class: one that will not count, a confident one, and ordinary ones."""
     rows = np.random.default_rng(0).integers(-64, 64, (4, classes)) / 8  # Any type holds these.
     rows[:, 1], rows[0], rows[1, -1] = -np.inf, np.nan, 40
-    return torch.from_numpy(rows).to(dtype).to(device), rows
+    return rows
+
+
+def _solve_mean(
+    logits: Tensor, targets: Targets, divergence: Divergence | None, want: Result, is_fused: bool
+) -> None:
+    """Either in one go, as an array call does, or as a forward and a backward pass."""
+    given = logits, targets, Call(CrossEntropy(-100), Reduction("mean"), -1, {})
+    grad = torch.full_like(logits, torch.nan)
+    loss, kept, _ = _triton.evaluate(
+        *given, grad if is_fused else None, divergence=divergence, keeps=not is_fused
+    )
+    if not is_fused:
+        assert kept is not None
+        _triton.write(*given, kept, grad, torch.ones_like(loss), divergence)
+    compare("loss", loss.reshape(1), np.ravel(want.loss))
+    compare("gradient", grad, want.grad)
 
 
 def _solve_cross_entropy(device: torch.device) -> None:
-    # The first takes rows through all stages at once. The second shares each among several
-    # programs, and writes the gradient later, as a backward pass does.
-    for classes, dtype, is_fused in (5003, torch.float32, True), (16411, torch.bfloat16, False):
-        logits, rows = _known_rows(classes, dtype, device)
-        labels, grad = np.array([-100, classes - 1, 0, 4097]), torch.full_like(logits, torch.nan)
-        reduction: Kind = "none" if is_fused else "mean"
-        call = Call(CrossEntropy(-100), Reduction(reduction), -1, {})
-        given = logits, Targets(torch.from_numpy(labels).to(device)), call
-        loss, kept, _ = _triton.evaluate(*given, grad if is_fused else None, keeps=not is_fused)
-        if kept is not None:
-            _triton.write(*given, kept, grad, logits.new_ones((), dtype=torch.float32))
-        want = fused_softmax_xent(rows, labels, reduction=reduction, backend="numpy")
-        compare("loss", loss.reshape(-1), np.ravel(want.loss))
-        compare("gradient", grad, want.grad)
+    # Every row of the first is confident, or its loss would not show in the mean. Each row of the
+    # second is shared among several programs.
+    confident, labels = _known_rows(5003), np.array([-100, 5002, 0, 4097])
+    confident[[2, 3], labels[2:]] = 40
+    for rows, dtype in (confident, torch.float32), (_known_rows(16411), torch.bfloat16):
+        labels[1] = rows.shape[1] - 1
+        logits = torch.from_numpy(rows).to(device, dtype)
+        want = fused_softmax_xent(rows, labels, backend="numpy")
+        _solve_mean(
+            logits, Targets(torch.tensor(labels, device=device)), None, want, rows is confident
+        )
 
 
 def _solve_divergence(device: torch.device) -> None:
-    teacher, rows = _known_rows(5003, torch.float32, device)
-    moved = rows + np.arange(5003) % 3 * np.array([[0], [1], [2**-10], [4]])
-    logits, scale = torch.from_numpy(moved).float().to(device), np.array([0, 1, 2, 3.0])
-    grad = torch.full_like(logits, torch.nan)
-    targets = Targets(teacher, None, torch.from_numpy(scale).to(device))
-    losses = _triton.evaluate(logits, targets, EACH_ROW, grad, divergence=Divergence())[0]
-    want = fused_softmax_divergence(
-        moved, rows, sample_weight=scale, reduction="none", backend="numpy"
-    )
-    compare("loss", losses, want.loss)
-    compare("gradient", grad, want.grad)
+    rows, weights = _known_rows(5003), np.array([0, 1, 2, 3.0])
+    for is_fused, distance in (True, 2**-10), (False, 4):
+        moved = rows + np.arange(5003) % 3 * distance
+        logits, teacher, scale = (
+            torch.from_numpy(a).to(device, torch.float32) for a in (moved, rows, weights)
+        )
+        want = fused_softmax_divergence(moved, rows, sample_weight=weights, backend="numpy")
+        _solve_mean(logits, Targets(teacher, None, scale), Divergence(), want, is_fused)
 
 
 CROSS_ENTROPY: Final = Check("Triton's cross-entropy", _solve_cross_entropy)

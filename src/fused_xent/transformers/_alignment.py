@@ -18,25 +18,31 @@ from fused_xent.torch import _private
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.is_aligned = False
+        self.is_aligned: bool | None = None  # None outside a stand-in
         self.autograd_state: object = None
 
 
 _current: Final = _Current()
+# An entry for each aligned loss that is running, on any thread.
+_running: Final[list[None]] = []
 _stock_property: Final = PreTrainedModel.loss_function
 
 
 def labels_are_aligned() -> bool:
     """Whether this runs in the `loss_function` of a model that does not shift its labels."""
-    if not _current.is_aligned:
-        return False
     before, now = _current.autograd_state, _autograd_state()
-    if before is not None and now is not None and before != now:
+    if _current.is_aligned is None and now is not None and _running:
         raise ValueError(
-            "this model's labels must not be shifted, which causal_lm_loss cannot know when a "
-            "checkpoint runs it again: under a checkpoint or no_grad, pass shift_labels=labels"
+            "another thread is in the loss_function of a model that does not shift its labels, and "
+            "causal_lm_loss cannot know whether this call is part of it: pass shift_labels"
         )
-    return True
+    if _current.is_aligned and before is not None and now is not None and before != now:
+        raise ValueError(
+            "this model's labels must not be shifted, which causal_lm_loss cannot know if a "
+            "checkpoint runs it again: where a loss_function changes the grad mode or the "
+            "saved-tensor hooks, as a checkpoint does, pass shift_labels=labels"
+        )
+    return bool(_current.is_aligned)
 
 
 def _autograd_state() -> object:
@@ -59,9 +65,14 @@ class _ModelLoss:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outer = _current.is_aligned, _current.autograd_state
         _current.is_aligned, _current.autograd_state = self._is_aligned, _autograd_state()
+        is_listed = self._is_aligned and _current.autograd_state is not None
+        if is_listed:
+            _running.append(None)
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:
+            if is_listed:
+                _running.pop()
             _current.is_aligned, _current.autograd_state = outer
 
     def __getattr__(self, name: str) -> Any:
@@ -79,10 +90,12 @@ class _ModelLoss:
 
 def _loss_function(model: Any) -> Any:
     function = _stock_property.fget(model)
+    if isinstance(function, _ModelLoss):  # It was read from a model, perhaps of another kind.
+        function = function.__wrapped__
     stock = LOSS_MAPPING.get(getattr(model, "loss_type", None))
     is_aligned = stock is ForMaskedLMLoss or stock is ForTokenClassification
-    # A causal model, such as a teacher, may run inside the loss of one that is aligned.
-    if function is stock or not (is_aligned or _current.is_aligned):
+    # A causal model, such as a teacher, may run inside or beside the loss of one that is aligned.
+    if function is stock or function is None or not (is_aligned or _current.is_aligned or _running):
         return function
     return _ModelLoss(function, is_aligned)
 
