@@ -87,8 +87,8 @@ def title(dtype: torch.dtype, shape: tuple[int, ...], *options: str) -> str:
     return ", ".join([" × ".join(map(str, shape)), name, *options])  # noqa: RUF001
 
 
-def assert_near(got: Tensor, want: Tensor, is_ours: bool = True) -> None:
-    tolerance = (1e-5 if got.dtype == float32 else 4e-3) * (1 if is_ours else 50)
+def assert_near(got: Tensor, want: Tensor, slack: float = 1) -> None:
+    tolerance = slack * (1e-5 if got.dtype == float32 else 4e-3)
     assert (got.double() - want).norm() < tolerance * want.norm()
 
 
@@ -117,7 +117,7 @@ def time_contenders(
     torch.compiler.reset()
     for loss in adapter, formula, torch.compile(formula, dynamic=False), *peers:
         step = gradient_step(loss, x, other)
-        assert_near(step()[last], exact, loss is adapter)
+        assert_near(step()[last], exact, 1 if loss is adapter else 50)
         times.append(milliseconds(step))
     return times
 
@@ -194,7 +194,7 @@ def time_linear_form(tokens: int, hidden: int, classes: int) -> None:
             return torch.autograd.grad(loss(x, w, y), (x, w))
 
         for got, want in zip(step(), wanted, strict=True):
-            assert_near(got, want.double(), loss is linear_cross_entropy)
+            assert_near(got, want.double(), 5)  # Both sides have rounded products.
         cells.append(f"{milliseconds(step):.3g} ({peak_mib(step):.0f} MiB)")
     print_row(title(bfloat16, (tokens, hidden, classes)), milliseconds(products), *cells)
 

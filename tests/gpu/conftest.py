@@ -14,6 +14,12 @@ from fused_xent._inputs.tensors import to_library_of, view_of_torch
 from support import BFLOAT16
 
 HAS_GPU = os.environ.get("TRITON_INTERPRET") != "1"
+_TORCHS_OWN_WARNINGS = [
+    "`torch.jit.script_method` is deprecated",
+    "Synchronization debug mode is a prototype",
+    "TensorFloat32 tensor cores for float32 matrix multiplication available",
+    "The CUDA Graph is empty",
+]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
         is_slow = _is_slow_to_interpret(item) and not config.getoption("--interpret-all")
         return is_slow or item.get_closest_marker("hardware")
 
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            for message in _TORCHS_OWN_WARNINGS:
+                item.add_marker(pytest.mark.filterwarnings(f"ignore:{message}"))
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = itertools.filterfalse(is_left_out, items)
 

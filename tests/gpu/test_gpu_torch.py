@@ -275,7 +275,7 @@ def test_a_divergences_mask_may_come_from_inference_mode_or_be_reused(accelerato
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("chunk_size", [None, 4])
 def test_an_odd_vocabulary_has_aligned_logits(accelerator, monkeypatch, compiled, chunk_size):
-    (x, y), (w, _) = problem(accelerator, 6, 8), problem(accelerator, 101, 8)
+    (x, y), (w, _) = problem(accelerator, 6, 8), problem(accelerator, 301, 8)
     strides, write = set(), Products.write_logits
     monkeypatch.setattr(
         Products, "write_logits", lambda *a: (strides.add(a[-1].stride(0)), write(*a))
@@ -285,7 +285,25 @@ def test_an_odd_vocabulary_has_aligned_logits(accelerator, monkeypatch, compiled
     function = torch.compile(linear_cross_entropy, backend=backend, disable=not compiled)
     got, want = function(x, w, y, chunk_size=chunk_size), F.cross_entropy(F.linear(x, w), y)
     assert_close(with_gradients(got, x, w), with_gradients(want, x, w), rtol=1e-4, atol=1e-4)
-    assert strides == {104}
+    assert strides == {304}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("classes", [257, 1006])
+def test_an_odd_vocabulary_in_a_half_type(accelerator, dtype, classes):
+    """The last classes have products of their own, and here they are the labels."""
+    x, w, bias = (
+        problem(accelerator, *shape)[0] for shape in [(40, 16), (classes, 16), (1, classes)]
+    )
+    y = torch.arange(classes - 40, classes, device=accelerator)
+    exact = [t.detach().to(dtype).double().div(4).requires_grad_() for t in (x, w, bias[0])]
+    want = torch.autograd.grad(F.cross_entropy(F.linear(*exact), y), exact)
+    for is_mixed, chunk_size in (False, 16), (False, None), (True, 16):
+        own = [t.detach().to(torch.float32 if is_mixed else dtype).requires_grad_() for t in exact]
+        with torch.autocast(accelerator, dtype, enabled=is_mixed):
+            loss = linear_cross_entropy(*own[:2], y, linear_bias=own[2], chunk_size=chunk_size)
+        for got, right in zip(torch.autograd.grad(loss, own), want, strict=True):
+            assert (got - right).norm() < torch.finfo(dtype).eps * right.norm()
 
 
 class Foreign:
@@ -358,12 +376,12 @@ def test_the_lowest_finite_logit_under_a_temperature(accelerator, weight):
 
 
 def test_vectors_of_wider_targets_stay_within_their_aligned_bytes(device):
-    from fused_xent._backends.triton.geometry import describe, outline
+    from fused_xent._backends.triton.geometry import Limits, describe, outline
 
     logits, memory = torch.zeros(1, 68, device=device).bfloat16(), torch.zeros(80, device=device)
     for offset, width in (0, 4), (4, 1), (8, 4):
         matrices = {"logits": outline(logits), "other": outline(memory[None, offset:][:, :68])}
-        assert describe(matrices, "measure", 16).tiling.other_vector == width
+        assert describe(matrices, "measure", Limits(16, 128)).tiling.other_vector == width
 
 
 @pytest.mark.hardware

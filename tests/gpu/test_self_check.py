@@ -172,7 +172,6 @@ def test_the_first_call_may_be_traced_or_transformed(unchecked, caller):
     assert [check.failure.cache_info().misses for check in (CROSS_ENTROPY, DIVERGENCE)] == [1, 1]
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 def test_an_array_call_in_a_compiled_function(device):
     x, y = (t.detach() for t in problem(device))
     call = functools.partial(fused_xent.cross_entropy, backend="triton")

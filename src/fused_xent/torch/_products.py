@@ -1,5 +1,6 @@
 """The three matrix products of a linear layer, with no temporary of the weight's size."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Final
 
@@ -11,6 +12,8 @@ from fused_xent.torch import _private, _self_check
 
 # Types are converted in blocks of this many elements, and more on a device, where launches cost.
 _BLOCK: Final = 1 << 20
+# The products of so few classes take less time than a launch.
+_FEW_CLASSES: Final = 256
 _INSTRUCTIONS: Final = {torch.bfloat16: ("avx512_bf16", "bf16"), torch.float16: ("amx_fp16",)}
 _EMULATED_TYPES: Final = tuple(
     dtype for dtype, names in _INSTRUCTIONS.items() if not any(map(_private.cpu_has, names))
@@ -29,10 +32,16 @@ def new_logits(like: Tensor, rows: int, classes: int, dtype: torch.dtype) -> Ten
     return like.new_empty_strided((rows, classes), (stride, 1), dtype=dtype)
 
 
-def _blocks(matrix: Tensor) -> Iterator[slice]:
+def _blocks(matrix: Tensor, is_converted: bool = True) -> list[slice]:
+    """Blocks of its rows. On a GPU, those beyond a multiple of 8 are a block of their own."""
     rows, columns = matrix.shape
-    step = max(1, _BLOCK * (1 if matrix.is_cpu else 64) // max(1, columns))
-    return (slice(first, first + step) for first in range(0, rows, step))
+    step = _BLOCK * (1 if matrix.is_cpu else 64) // max(1, columns) if is_converted else rows
+    end = rows
+    if matrix.is_cuda and rows > _FEW_CLASSES:
+        # One odd class makes cuBLAS's product of all the others five times as slow.
+        step, end = max(8, step - step % 8), rows - rows % 8
+    firsts = range(0, end, max(1, step))
+    return [slice(*ends) for ends in itertools.pairwise([*firsts, end, rows]) if ends[0] < ends[1]]
 
 
 class Products:
@@ -46,7 +55,7 @@ class Products:
     def _parts(self) -> Iterator[tuple[slice, Tensor]]:
         weight = self._weight
         as_it_is = weight.dtype == self._operand_type == self.dtype
-        for block in [slice(None)] if as_it_is else _blocks(weight):
+        for block in _blocks(weight, not as_it_is):
             yield block, weight[block].to(self._operand_type).to(self.dtype)
 
     def write_logits(self, x: Tensor, out: Tensor) -> None:
@@ -90,19 +99,19 @@ def _can_sum_halves(device: torch.device) -> bool:
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, first: bool) -> None:
     """The first chunk overwrites `total`."""
-    if total.dtype == x.dtype and first:
-        torch.mm(grad.T, x, out=total)
-    elif total.dtype == x.dtype:
-        total.addmm_(grad.T, x)
-    elif (
-        total.dtype == torch.float32
-        and _can_sum_halves(total.device)
-        and HALF_PRODUCTS.passes(total.device)
-    ):
-        _add_half_product(total, grad, x, first)
-    else:
-        for block in _blocks(total):
-            (total[block].copy_ if first else total[block].add_)(grad[:, block].T @ x)
+    is_mixed, device = total.dtype != x.dtype, total.device
+    can_mix = is_mixed and total.dtype == torch.float32 and _can_sum_halves(device)
+    is_converted = is_mixed and not (can_mix and HALF_PRODUCTS.passes(device))
+    for block in _blocks(total, is_converted):
+        sums, part = total[block], grad[:, block]
+        if is_converted:
+            (sums.copy_ if first else sums.add_)(part.T @ x)
+        elif is_mixed:
+            _add_half_product(sums, part, x, first)
+        elif first:
+            torch.mm(part.T, x, out=sums)
+        else:
+            sums.addmm_(part.T, x)
 
 
 def add_bias_gradient(total: Tensor, grad: Tensor) -> None:

@@ -130,14 +130,9 @@ def _find_softmaxes(
     shift = tl.log(student_total / teacher_total)
     per_logit = number(given.options.inverse_temperature, T)
     is_near = tl.abs((student_max - at_top) * per_logit + shift) < 0.5
-    top_difference, top_lost = exact_difference(at_top, teacher_max)
-    ratios = Ratios(
-        tl.where(is_near, 0, student_max),
-        tl.where(is_near, 0, teacher_max),
-        tl.where(is_near, top_difference, 0),
-        tl.where(is_near, top_lost, 0),
-        tl.where(is_near, log1p(row_sum(totals.gain).to(T) / teacher_total), shift),
-    )
+    difference, lost = exact_difference(tl.where(is_near, at_top, student_max), teacher_max)
+    shift = tl.where(is_near, log1p(row_sum(totals.gain).to(T) / teacher_total), shift)
+    ratios = Ratios(difference, lost, shift)
     # A NaN or +inf has made a total NaN. In a row of -inf it is 0.
     to_p = nan_unless((student_total >= 0.5) & (teacher_total >= 0.5), 1 / student_total)
     return _Softmaxes(student_max, teacher_max, to_p, 1 / teacher_total, ratios)
@@ -185,19 +180,7 @@ def measure(
     u = nan_unless(is_defined, u + (u - u))
     # The gradient sums to 0. That finds it at a lone top class without cancelling.
     at_top = (row_sum(sums.lower_p) * u - row_sum(sums.lower_u)).to(WORK.dtype)
-    kept = (
-        found[0],
-        found[1],
-        found[2],
-        found[3],
-        r[0],
-        r[1],
-        r[2],
-        r[3],
-        r[4],
-        u.to(WORK.dtype),
-        at_top,
-    )
+    kept = found[0], found[1], found[2], found[3], r[0], r[1], r[2], u.to(WORK.dtype), at_top
     return nan_unless(is_defined, row_sum(sums.loss)), kept
 
 
@@ -227,6 +210,6 @@ def write(
     TILING: constexpr,
     WORK: constexpr,
 ) -> None:
-    ratios = Ratios(kept[4], kept[5], kept[6], kept[7], kept[8])
-    context = given, out, _Softmaxes(kept[0], kept[1], kept[2], kept[3], ratios), kept[9], kept[10]
+    ratios = Ratios(kept[4], kept[5], kept[6])
+    context = given, out, _Softmaxes(kept[0], kept[1], kept[2], kept[3], ratios), kept[7], kept[8]
     tiles.sweep(_write_tile, stretch.first, context, stretch, True, TILING, WORK)

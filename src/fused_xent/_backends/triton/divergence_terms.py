@@ -23,10 +23,8 @@ _LN2_HIGH, _LN2_LOW = map(constexpr, split_period(1.0, 16))
 
 
 class Ratios(NamedTuple):
-    """r = ((s - student_base) - (t - teacher_base) - difference) / temperature - shift."""
+    """r = (s - t - (difference + lost)) / temperature - shift."""
 
-    student_base: tensor
-    teacher_base: tensor
     difference: tensor
     lost: tensor
     shift: tensor
@@ -34,10 +32,10 @@ class Ratios(NamedTuple):
 
 @triton.jit
 def exact_difference(a: tensor, b: tensor) -> tuple[tensor, tensor]:
+    """a - b, and what its rounding loses, which is NaN beside an infinity."""
     difference = a - b
     taken = difference - a
-    lost = (a - (difference - taken)) - (b + taken)
-    return difference, tl.where(lost == lost, lost, 0)
+    return difference, (a - (difference - taken)) - (b + taken)
 
 
 @triton.jit
@@ -52,8 +50,8 @@ def terms(
 ) -> tuple[tensor, tensor]:
     """Each class's part of the loss, and u such that the gradient is u - p * sum(u)."""
     per_logit = number(options.inverse_temperature, s.dtype)
-    difference, lost = exact_difference(s - ratios.student_base, t - ratios.teacher_base)
-    gap = (difference - ratios.difference) + (lost - ratios.lost)
+    difference, lost = exact_difference(s, t)
+    gap = (difference - ratios.difference) + tl.where(lost == lost, lost - ratios.lost, 0)
     r = gap * per_logit - ratios.shift
     r = tl.where(r == r, r, 0)  # It is NaN at a class that is masked on both sides.
     x, is_p_larger = -tl.abs(r), r > 0

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Final, Literal, NamedTuple, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ THREADS: Final = 128
 MOST_THREADS: Final = 1024
 # Fewer classes are not worth moving in vectors, nor sharing between threads.
 _FEW_CLASSES: Final = 64
-KNOBS: dict = {}
 
 
 class Outline(NamedTuple):
@@ -75,6 +74,13 @@ class RowOffsets(NamedTuple):
         return offsets
 
 
+class Limits(NamedTuple):
+    """What the registers allow for a kind of work."""
+
+    held: int  # classes of one thread at a time
+    lanes: int
+
+
 class Geometry(NamedTuple):
     tiling: Tiling
     pieces: int
@@ -97,41 +103,42 @@ def _batch_axes(matrices: list[Outline]) -> list[tuple[int, list[int]]]:
     return axes or [(1, [0] * len(matrices))]
 
 
-def _share_row(classes: int, itemsize: int, stage: Stage, most: int) -> tuple[int, int]:
-    """How many threads share a row that lies along memory, and the classes that each holds."""
+def _share_row(classes: int, itemsize: int, stage: Stage) -> tuple[int, int]:
+    """How many threads share a row that lies along memory, and the classes that each would hold.
+
+    Every thread of a row repeats its finish, so short rows get few.
+    """
     if stage == "write":
-        return max(8, min(power_of_2(classes) // 16, THREADS)), min(16, most)
+        return min(max(power_of_2(classes - classes % 8) // 16, 8), THREADS), 16
+    at_most = power_of_2(classes + 1) // 2
     if stage == "measure":
-        return max(
-            4,
-            min(power_of_2(classes) // 256, 256),
-            min(power_of_2(classes) // 32, 32) if classes > 256 else 0,
-        ), min(16, most)
+        return (THREADS, 16) if classes >= 8192 else (min(max(at_most // 64, 4), 32), 32)
     # With more threads for a row, fewer rows are under way, and those stay in the cache.
-    lanes = max(
-        8, min(power_of_2(classes) // 32, 32), min(power_of_2(classes * itemsize) // 256, 1024)
-    )
-    return lanes, most
+    for_cache = min(power_of_2(classes * itemsize) // 256, MOST_THREADS)
+    return max(min(at_most // 32, 32), for_cache, 4), 32
 
 
-def describe(matrices: dict[str, Outline], stage: Stage, most: int) -> Geometry:
-    """Tiles follow `out`, or else the logits. A thread holds at `most` so many classes at once."""
+def describe(matrices: dict[str, Outline], stage: Stage, limits: Limits) -> Geometry:
+    """Tiles follow `out`, or else the logits."""
     lead_name = "out" if "out" in matrices else "logits"
     lead, axes = matrices[lead_name], _batch_axes(list(matrices.values()))
     lengths, classes = [length for length, _ in axes], lead.shape[-1]
     strides = {name: [each[i] for _, each in axes] for i, name in enumerate(matrices)}
     is_class_major = lead.strides[-1] > 1 and 0 < strides[lead_name][-1] < lead.strides[-1]
-    if is_class_major or classes < _FEW_CLASSES:
-        lanes, vector, held = 1, 1, 8 if classes < _FEW_CLASSES and stage != "write" else most
+    itemsize, lanes, vector = lead.dtype.itemsize, 1, 1
+    if classes >= _FEW_CLASSES and not is_class_major:
+        lanes, held = _share_row(classes, itemsize, stage)
+        vector = 16 // itemsize if lead.is_aligned_beside(lead) else 1
+    elif stage == "write":
+        held = 32 // itemsize if is_class_major else 16
     else:
-        lanes, held = _share_row(classes, lead.dtype.itemsize, stage, most)
-        vector = 16 // lead.dtype.itemsize if lead.is_aligned_beside(lead) else 1
-    lanes, held = KNOBS.get("lanes", lanes), KNOBS.get("per", held)
-    steps = max(1, min(held, most if not KNOBS else 64, power_of_2(classes) // lanes) // vector)
+        held = 8 if classes < _FEW_CLASSES else 32
+    lanes = min(lanes, limits.lanes)
+    steps = max(1, min(held, limits.held, power_of_2(classes) // lanes) // vector)
     is_ragged = any(count % vector for count in (classes, *strides[lead_name]))
 
     arguments: Arguments = {"inner": lengths[-1] if len(axes) > 1 else None, "classes": classes}
-    vectors = {}
+    vectors: dict[str, Any] = {}
     for name, matrix in matrices.items():
         *outer, arguments[f"{name}_inner"] = strides[name]
         if outer:
@@ -143,14 +150,7 @@ def describe(matrices: dict[str, Outline], stage: Stage, most: int) -> Geometry:
         if matrix.is_aligned_beside(lead) and not any(shift % vector for shift in shifts):
             vectors[f"{name}_vector"] = min(vector, 16 // matrix.dtype.itemsize)
     pieces = math.ceil(classes // vector / (steps * lanes))
-    loops = pieces > 1 and (stage != "write" or "span" in KNOBS)
-    tiling = Tiling(
-        steps,
-        max(1, KNOBS.get("threads", THREADS) // lanes),
-        lanes,
-        vector,
-        is_ragged,
-        loops,
-        **vectors,
-    )
+    # Each program that measures leaves two sums, so those of short rows take more rows.
+    rows = max(1, THREADS * (2 if stage == "measure" and lanes <= 4 else 1) // lanes)
+    tiling = Tiling(steps, rows, lanes, vector, is_ragged, **vectors)
     return Geometry(tiling, pieces, arguments | {"pieces": pieces})

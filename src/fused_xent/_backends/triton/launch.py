@@ -3,13 +3,23 @@
 from collections.abc import Callable
 from typing import Any, Final
 
-import torch
 import triton
 
-from fused_xent._backends.triton.geometry import KNOBS, Arguments, RowOffsets
+from fused_xent._backends.triton.geometry import Arguments, RowOffsets
 
 IS_INTERPRETED: Final[bool] = triton.knobs.runtime.interpret
-_WARP: Final = 64 if torch.version.hip else 32
+
+
+def _compiler_options(threads: int) -> dict[str, object]:
+    if IS_INTERPRETED:
+        return {}
+    target = triton.runtime.driver.active.get_current_target()
+    # Without contraction, the measure and write stages get the same bits for a capped logit.
+    options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": False}
+    if threads == 512 and target.backend == "cuda":
+        # Two programs then fit a multiprocessor, and each fills the other's waits.
+        options["maxnreg"] = 64
+    return options
 
 
 class Launch:
@@ -21,8 +31,7 @@ class Launch:
     def __init__(
         self, kernel: triton.KernelInterface, programs: int, threads: int, known: Arguments
     ) -> None:
-        self._kernel, self._grid, self._warps = kernel, (programs, 1, 1), threads // _WARP
-        self._more = {"maxnreg": KNOBS["regs"]} if KNOBS.get("regs") else {}
+        self._kernel, self._grid, self._threads = kernel, (programs, 1, 1), threads
         self._values: list[Any] = list(map(known.get, kernel.arg_names))
         self._places = {name: place for place, name in enumerate(kernel.arg_names)}
         self._tables = [i for i, value in enumerate(self._values) if isinstance(value, RowOffsets)]
@@ -37,9 +46,6 @@ class Launch:
         self._run(*values)
 
     def _compile_and_run(self, *values: object) -> None:
-        # Without contraction, the measure and write stages get the same bits for a capped logit.
-        compiled = self._kernel[self._grid](
-            *values, num_warps=self._warps, enable_fp_fusion=False, **self._more
-        )
+        compiled = self._kernel[self._grid](*values, **_compiler_options(self._threads))
         if compiled is not None:  # The interpreter compiles nothing.
             self._run = compiled[self._grid]

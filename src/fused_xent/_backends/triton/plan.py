@@ -12,12 +12,12 @@ from fused_xent._backends.protocol import Shard
 from fused_xent._backends.range_reduction import split_period
 from fused_xent._backends.triton import finish, stages
 from fused_xent._backends.triton.geometry import (
-    KNOBS,
     MATRICES,
     MOST_THREADS,
     NO_MATRICES,
     THREADS,
     Arguments,
+    Limits,
     Outline,
     Stage,
     Tiling,
@@ -65,7 +65,7 @@ class Work:
     @property
     def coefficients(self) -> int:
         """How many numbers the write stage needs of each row."""
-        return 11 if self.is_divergence else 4
+        return 9 if self.is_divergence else 4
 
 
 class Settings(NamedTuple):
@@ -148,6 +148,17 @@ def _find_work(settings: Settings, outlines: dict[str, Outline]) -> Work:
     )
 
 
+def _find_limits(work: Work) -> Limits:
+    """A thread's loads are all in flight at once, and a second matrix needs as many registers."""
+    narrowness = 8 // work.dtype.itemsize
+    if work.is_divergence:
+        is_light = work.form != "mixed" and not (work.has_softcap or work.has_teacher_softcap)
+        return Limits(16 if work.is_quick and is_light else 4 * narrowness, MOST_THREADS // 2)
+    return Limits(
+        (8 if work.has_mass and not work.has_even_mass else 16) * narrowness, MOST_THREADS
+    )
+
+
 class Plan:
     def __init__(self, settings: Settings, outlines: dict[str, Outline]) -> None:
         self._settings, self.work = settings, _find_work(settings, outlines)
@@ -155,11 +166,7 @@ class Plan:
         work, (*batch_shape, classes) = self.work, outlines["logits"].shape
         self.rows = math.prod(batch_shape)
         self.mass_type = torch.float32 if work.mass_type == tl.float32 else torch.float64
-        # A thread's loads are all in flight at once. More than this would not fit its registers.
-        is_heavy = work.has_mass and not work.has_even_mass
-        self._most = (
-            (8 if work.is_divergence else 16 if is_heavy else 32) * 4 // work.dtype.itemsize
-        )
+        self._limits = _find_limits(work)
         first_class, all_classes = settings.shard or Shard(0, classes)
         self._known: Arguments = {
             **NO_MATRICES,
@@ -183,7 +190,7 @@ class Plan:
         arguments |= {
             "parts": None if parts == 1 else parts,
             "count": programs,
-            "TILING": tiling,
+            "TILING": dataclasses.replace(tiling, loops=arguments["span"] != 1),
             "SOURCE": source,
             "OWN_DENOMINATOR": adds_shares and self._settings.own_denominator,
         }
@@ -196,7 +203,7 @@ class Plan:
     def _from_logits(self, matrices: dict[str, Outline]) -> Step:
         writes = "out" in matrices
         stage: Stage = "fused" if writes or self.work.is_divergence else "measure"
-        tiling, pieces, arguments = describe(matrices, stage, self._most)
+        tiling, pieces, arguments = describe(matrices, stage, self._limits)
         span = math.ceil(self.rows / tiling.rows) * pieces // _ENOUGH_PROGRAMS
         parts = math.ceil(pieces / min(max(span, _SHORTEST_SPAN), _LONGEST_SPAN))
         parts = 1 if self.work.is_divergence else parts
@@ -227,11 +234,12 @@ class Plan:
 
     @functools.cached_property
     def write(self) -> Step:
-        tiling, pieces, arguments = describe(self._matrices, "write", self._most)
-        span = KNOBS.get("span", 1)
-        return self._step(
-            "coefficients", tiling, math.ceil(pieces / span), arguments | {"span": span}
-        )
+        tiling, pieces, arguments = describe(self._matrices, "write", self._limits)
+        # Where arithmetic bounds it, a program spreads its start over several pieces.
+        work = self.work
+        span = 4 if work.is_quick and (work.is_divergence or work.has_softcap) else 1
+        arguments["span"] = min(span, pieces)
+        return self._step("coefficients", tiling, math.ceil(pieces / span), arguments)
 
 
 @functools.lru_cache(maxsize=256)

@@ -124,6 +124,28 @@ def _slots(TILING: constexpr) -> tensor:
 
 
 @triton.jit
+def _visit_edges(
+    VISIT: constexpr,
+    state: "State",
+    context: "object",
+    stretch: Stretch,
+    head: tensor,
+    TILING: constexpr,
+    WORK: constexpr,
+) -> State:
+    """One small tile has the `head` classes before a row's whole vectors, and those after them."""
+    if TILING.is_ragged:
+        EDGES: constexpr = TILING.edges
+        if stretch.first == 0:
+            each = _slots(EDGES)
+            at = tl.where(each < head, each, each + ((stretch.classes - head) & -TILING.vector))
+            # Near the limit of 32 bits, a slot beyond the last class wraps around.
+            tile = Tile(stretch.lead * 0, at, (at >= 0) & (at < stretch.classes))
+            state = VISIT(state, context, tile, EDGES, WORK)
+    return state
+
+
+@triton.jit
 def sweep(
     VISIT: constexpr,
     state: "State",
@@ -133,13 +155,12 @@ def sweep(
     TILING: constexpr,
     WORK: constexpr,
 ) -> State:
-    """Replace the state by VISIT(state, context, tile, TILING, WORK) for each tile.
-
-    Pieces hold the whole, aligned vectors. A last small tile has the classes on both sides of them.
-    """
+    """Replace the state by VISIT(state, context, tile, TILING, WORK) for each tile."""
     VECTOR: constexpr = TILING.vector
-    head = -stretch.lead & (VECTOR - 1) if TILING.is_ragged else 0
+    head = (-stretch.lead & (VECTOR - 1)).to(tl.int32) if TILING.is_ragged else 0
     vectors, slot, done = (stretch.classes - head) // VECTOR, _slots(TILING), stretch.first * 0
+    if BACKWARDS:
+        state = _visit_edges(VISIT, state, context, stretch, head, TILING, WORK)
     count = stretch.end - stretch.first if TILING.loops else 1  # The compiler removes a loop of 1.
     while done < count:
         piece = stretch.first + (count - 1 - done if BACKWARDS else done)
@@ -147,12 +168,8 @@ def sweep(
         inside = slot < tl.minimum(vectors - before, slot.numel).to(tl.int32)
         state = VISIT(state, context, Tile(head + before * VECTOR, slot, inside), TILING, WORK)
         done += 1
-    if TILING.is_ragged:
-        EDGES: constexpr = TILING.edges
-        if stretch.first == 0:
-            each = _slots(EDGES)
-            at = tl.where(each < head, each, each + vectors * VECTOR)
-            state = VISIT(state, context, Tile(head * 0, at, at < stretch.classes), EDGES, WORK)
+    if not BACKWARDS:
+        state = _visit_edges(VISIT, state, context, stretch, head, TILING, WORK)
     return state
 
 
