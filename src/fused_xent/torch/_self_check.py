@@ -30,11 +30,7 @@ class Check:
 
     def __init__(self, subject: str, solve: Callable[[torch.device], None]) -> None:
         self._subject, self._solve = subject, solve
-        self.failure, self._passes = functools.cache(self._run), functools.cache(self._run_and_warn)
-
-    def passes(self, device: torch.device) -> bool:
-        """If not, the caller uses plain torch operations."""
-        return self._passes(device)
+        self.failure, self.passes = functools.cache(self._run), functools.cache(self._run_and_warn)
 
     def _run(self, device: torch.device) -> str | None:
         try:
@@ -52,11 +48,12 @@ class Check:
         return None
 
     def _run_and_warn(self, device: torch.device) -> bool:
+        """If it fails, the caller uses plain torch operations."""
         if device.type != _GPU:
             return False
         if reason := self.failure(device):
             message = f"fused-xent computes with torch operations, because {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return reason is None
 
 

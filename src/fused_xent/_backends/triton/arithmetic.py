@@ -147,8 +147,8 @@ def inverse_power(x: tensor, gamma_high: tensor, gamma_low: tensor) -> tensor:
 
 @triton.jit
 def _exp2_minus_1(f: tensor) -> tensor:
-    """Taylor's series, for f in [-1/2, 1/2]."""
-    TERMS: constexpr = 7 if f.dtype == tl.float32 else 13
+    """Taylor's series, for a float64 f in [-1/2, 1/2]."""
+    TERMS: constexpr = 13
     total = number(_taylor(TERMS, LN2), f.dtype)
     for k in tl.static_range(TERMS - 1, 0, -1):
         total = tl.fma(total, f, number(_taylor(k, LN2), f.dtype))

@@ -117,10 +117,8 @@ def softmax_loss(
     x = Matrix(logits, row_start(row, rows, inner, logits_outer, logits_inner), logits_step)
     q = Matrix(other, row_start(row, rows, inner, other_outer, other_inner), other_step)
     grad = Matrix(out, row_start(row, rows, inner, out_outer, out_inner), out_step)
-    given, lead = (
-        Operands(options, own, x, q, weight, first_class),
-        x.start if out is None else grad.start,
-    )
+    given = Operands(options, own, x, q, weight, first_class)
+    lead = x.start if out is None else grad.start
     stretch = Stretch(lead, classes, part * span, tl.minimum(part * span + span, pieces))
     label_weight = tl.full(row.shape, 1, WORK.mass_type)
     if weight is not None and labels is not None:

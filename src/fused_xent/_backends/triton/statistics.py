@@ -11,7 +11,7 @@ from fused_xent._backends.triton.arithmetic import INFINITY, Unit, exp, lowest_l
 
 
 class Statistics(NamedTuple):
-    """As in protocol.py. Memory holds the first few of them, as (fields, rows, parts).
+    """In the notation of protocol.py. Memory holds the first few, as (fields, rows, parts).
 
     The pivot is the class whose gradient could cancel: the label, or else the top class.
     """
