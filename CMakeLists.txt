@@ -56,7 +56,7 @@ function(fused_xent_configure target)
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
-add_library(fused_xent_core STATIC cpp/core/dispatch.cpp cpp/core/thread_pool.cpp)
+add_library(fused_xent_core STATIC cpp/runtime/dispatch.cpp cpp/runtime/thread_pool.cpp)
 add_library(fused_xent::core ALIAS fused_xent_core)
 fused_xent_configure(fused_xent_core)
 target_include_directories(fused_xent_core INTERFACE
@@ -87,7 +87,7 @@ function(fused_xent_add_source owner source name)
 endfunction()
 
 function(fused_xent_add_instruction_set name)
-  fused_xent_add_source(fused_xent_core cpp/kernels/kernels.cpp ${name} ${ARGN})
+  fused_xent_add_source(fused_xent_core cpp/losses/kernels.cpp ${name} ${ARGN})
   if(FUSED_XENT_TESTS)
     fused_xent_add_source(math_check tests/cpp/math_functions.cpp ${name} ${ARGN})
   endif()

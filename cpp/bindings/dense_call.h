@@ -5,7 +5,7 @@
 
 #include "bindings/c_order.h"
 #include "bindings/read_problem.h"
-#include "core/float_mode.h"
+#include "runtime/float_mode.h"
 
 namespace fused_xent {
 

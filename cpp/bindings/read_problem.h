@@ -8,7 +8,7 @@
 #include <chrono>
 #include <thread>
 
-#include "core/stages.h"
+#include "runtime/stages.h"
 
 namespace py = pybind11;
 

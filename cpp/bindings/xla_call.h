@@ -14,8 +14,8 @@
 
 #include "bindings/c_order.h"
 #include "bindings/xla_abi.h"
-#include "core/stages.h"
-#include "core/thread_pool.h"
+#include "runtime/stages.h"
+#include "runtime/thread_pool.h"
 
 namespace fused_xent::xla {
 

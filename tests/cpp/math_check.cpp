@@ -1,4 +1,4 @@
-// Holds each function of kernels/math.h to the error that it states, on every instruction set.
+// Holds each function of simd/math.h to the error that it states, on every instruction set.
 // The reference needs a long double that is wider than a double. Usage: math_check [points]
 #include <algorithm>
 #include <cmath>
@@ -8,9 +8,9 @@
 #include <map>
 #include <random>
 
-#include "core/float_mode.h"
 #include "fused_xent/fused_xent.h"
 #include "math_functions.h"
+#include "runtime/float_mode.h"
 
 using namespace fused_xent;
 

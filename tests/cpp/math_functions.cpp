@@ -1,7 +1,7 @@
 // Built once per instruction set, with the flags of the kernels.
 #include "math_functions.h"
 
-#include "kernels/math.h"
+#include "simd/math.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 namespace {

@@ -1,4 +1,4 @@
-// The functions of kernels/math.h over arrays, for code that any CPU can run.
+// The functions of simd/math.h over arrays, for code that any CPU can run.
 #pragma once
 
 namespace fused_xent {

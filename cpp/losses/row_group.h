@@ -1,8 +1,8 @@
 // The work that is done once per row, for a group of rows at a time so that it is vectorised too.
 #pragma once
 
-#include "kernels/labels.h"
-#include "kernels/measure.h"
+#include "losses/cross_entropy/measure.h"
+#include "losses/labels.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

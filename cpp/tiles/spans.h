@@ -10,7 +10,7 @@
 //   largest(values)    the maximum, at least kLowest; a NaN may or may not show in it
 #pragma once
 
-#include "kernels/vec.h"
+#include "simd/vec.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

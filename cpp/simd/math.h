@@ -1,7 +1,7 @@
 // The exponential, logarithm and tanh on vectors, over just the ranges that softmax needs.
 #pragma once
 
-#include "kernels/vec.h"
+#include "simd/vec.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

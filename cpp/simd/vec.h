@@ -1,7 +1,7 @@
 // Vec<T, N>: N registers used as one vector. Their instructions interleave, which hides latency.
 #pragma once
 
-#include "kernels/native.h"
+#include "simd/native.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -5,8 +5,8 @@
 #include <atomic>
 #include <limits>
 
-#include "core/float_mode.h"
-#include "core/kernels.h"
+#include "runtime/float_mode.h"
+#include "runtime/kernels.h"
 
 namespace fused_xent {
 namespace {

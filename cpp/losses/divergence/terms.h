@@ -2,8 +2,8 @@
 // NumPy.
 #pragma once
 
-#include "kernels/plan.h"
-#include "kernels/spans.h"
+#include "losses/plan.h"
+#include "tiles/spans.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,9 +1,9 @@
 // Reading labels, and the scan that checks them and finds the mean's denominator.
 #pragma once
 
-#include "core/kernels.h"
-#include "core/thread_pool.h"
-#include "kernels/storage.h"
+#include "runtime/kernels.h"
+#include "runtime/thread_pool.h"
+#include "tiles/storage.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -2,8 +2,8 @@
 // in the first-level cache. The Mover decides whether vectors lie along the rows or across them.
 #pragma once
 
-#include "kernels/argmax.h"
-#include "kernels/outputs.h"
+#include "losses/cross_entropy/outputs.h"
+#include "tiles/argmax.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

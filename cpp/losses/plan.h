@@ -1,9 +1,9 @@
 // A problem's options as the constants that the kernels use, in the arithmetic type T.
 #pragma once
 
-#include "core/stages.h"
-#include "kernels/math.h"
-#include "kernels/storage.h"
+#include "runtime/stages.h"
+#include "simd/math.h"
+#include "tiles/storage.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,4 +1,4 @@
-#include "core/thread_pool.h"
+#include "runtime/thread_pool.h"
 
 #if !defined(_WIN32)
 #include <pthread.h>
@@ -12,7 +12,7 @@
 #include <new>
 #include <thread>
 
-#include "core/float_mode.h"
+#include "runtime/float_mode.h"
 
 namespace fused_xent {
 namespace {

@@ -1,7 +1,7 @@
 // Moves rows between a matrix and a tile that keeps them as rows. Native rows stay where they are.
 #pragma once
 
-#include "kernels/row_group.h"
+#include "losses/row_group.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -2,11 +2,11 @@
 //
 // A class's log ratio needs sums over its row, so the passes cannot go block by block. The first
 // reads both inputs from memory, and the others find them in the cache. Ordinary wide rows take the
-// shorter way of centred_divergence.h.
+// shorter way of centred.h.
 #pragma once
 
-#include "kernels/centred_divergence.h"
-#include "kernels/row_group.h"
+#include "losses/divergence/centred.h"
+#include "losses/row_group.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -5,7 +5,7 @@
 // keeps the tests for options out of the loops.
 #pragma once
 
-#include "kernels/tile.h"
+#include "losses/tile.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fused_xent/fused_xent.h"
-#include "kernels/vec.h"
+#include "simd/vec.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,7 +1,7 @@
 // The entropy of rows of weights, which need not sum to 1. A negative weight makes its row NaN.
 #pragma once
 
-#include "kernels/row_group.h"
+#include "losses/row_group.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,7 +1,7 @@
 // Moves rows between a matrix and a tile in which class c of row r is at c * stride + r.
 #pragma once
 
-#include "kernels/row_group.h"
+#include "losses/row_group.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

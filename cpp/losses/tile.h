@@ -1,8 +1,8 @@
 // A tile is what the sweeps work on: some rows, and some or all of their classes, as values of T.
 #pragma once
 
-#include "kernels/plan.h"
-#include "kernels/spans.h"
+#include "losses/plan.h"
+#include "tiles/spans.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,7 +1,7 @@
 // The first class of the largest logit. As in NumPy, the first NaN beats everything.
 #pragma once
 
-#include "kernels/spans.h"
+#include "tiles/spans.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

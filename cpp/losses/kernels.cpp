@@ -1,11 +1,11 @@
 // Chooses a kernel and spreads its groups of rows over threads. Built once per instruction set.
-#include "core/kernels.h"
+#include "runtime/kernels.h"
 
-#include "kernels/divergence_kernel.h"
-#include "kernels/entropy_kernel.h"
-#include "kernels/lane_mover.h"
-#include "kernels/long_row_kernel.h"
-#include "kernels/tile_kernel.h"
+#include "losses/cross_entropy/long_row_kernel.h"
+#include "losses/cross_entropy/tile_kernel.h"
+#include "losses/divergence/kernel.h"
+#include "losses/entropy_kernel.h"
+#include "tiles/lane_mover.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 namespace {

@@ -1,7 +1,7 @@
 // The second sweep over a tile, once its group of rows is finished.
 #pragma once
 
-#include "kernels/row_group.h"
+#include "losses/row_group.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

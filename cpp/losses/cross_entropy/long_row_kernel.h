@@ -5,9 +5,9 @@
 // exponentials. Blocks are independent, so threads can share a row and get the same bits.
 #pragma once
 
-#include "kernels/argmax.h"
-#include "kernels/outputs.h"
-#include "kernels/row_mover.h"
+#include "losses/cross_entropy/outputs.h"
+#include "tiles/argmax.h"
+#include "tiles/row_mover.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -4,8 +4,8 @@
 // that their mean under q is 0, KL(base | other) = log1p(sum q (exp(d) - 1 - d)).
 #pragma once
 
-#include "kernels/argmax.h"
-#include "kernels/divergence_terms.h"
+#include "losses/divergence/terms.h"
+#include "tiles/argmax.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,7 +1,7 @@
 // The boundary between the baseline code and the kernels, which are built once per instruction set.
 #pragma once
 
-#include "core/stages.h"
+#include "runtime/stages.h"
 
 namespace fused_xent {
 
