@@ -11,7 +11,7 @@ class EntropyKernel {
   using V = typename RowGroup<T>::V;
 
  public:
-  static Index group_rows(const Problem& problem) { return Mover::group_rows(problem); }
+  static Index group_rows(const Plan<T>& plan) { return Mover::group_rows(plan.problem); }
 
   static Index scratch_size(const Plan<T>& plan, Index rows) {
     return rows * plan.problem.classes + Mover::staging_size(plan.problem.classes, rows);
@@ -30,7 +30,7 @@ class EntropyKernel {
     const Stream ahead = mover_.look_ahead(problem_.logits);
     const Span span = mover_.span;
     for (const Index r : rows) {
-      const T* const p = weights[r];
+      const auto p = weights[r];
       const auto top = span.largest(p);
       const auto tops = span.long_sum([&](auto at) FX_LAMBDA {
         using Part = typename decltype(at)::V;
@@ -49,7 +49,7 @@ class EntropyKernel {
       const V rest = V::load(rests_ + r);
       (log1p(rest) - V::load(terms_ + r) / (rest + 1)).store(terms_ + r);
     }
-    return group_.finish_with(terms_);
+    return group_.emit_losses(terms_);
   }
 
  private:

@@ -16,14 +16,14 @@ constexpr Index kElementsPerThread = 1 << 15, kLeastClaim = 1 << 13;
 constexpr Index kMostClaim = 1 << 22;
 // A row's own bookkeeping costs about as much as this many classes.
 constexpr Index kRowCost = 4;
-// Up to here, transposing rows into lanes costs less than reducing each across a vector.
-constexpr Index kMostLaneClasses = 96;
+// Up to these, transposing rows into lanes costs less than walking along a band, or along one row.
+constexpr Index kLanesOrBand = 24, kLanesOrRow = 96;
 
 // The total has the same bits on any number of threads: groups are fixed, and added in order.
 template <class Kernel, class T>
 double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
   const Problem& problem = plan.problem;
-  const Index rows = Kernel::group_rows(problem), groups = divide_up(problem.rows, rows);
+  const Index rows = Kernel::group_rows(plan), groups = divide_up(problem.rows, rows);
   threads = static_cast<int>(lesser(threads, groups));
   // A page between the threads' scratch keeps the hardware's prefetcher from stealing lines.
   const Index scratch_size = round_up(Kernel::scratch_size(plan, rows), 16) + 4096 / sizeof(T);
@@ -43,8 +43,8 @@ double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
 
 // For contiguous rows this depends on their width alone, and so do their bits.
 template <class T>
-bool suits_lanes(const Problem& problem) {
-  if (problem.classes <= kMostLaneClasses) return true;
+bool suits_lanes(const Problem& problem, Index most_classes) {
+  if (problem.classes <= most_classes) return true;
   // A tile of wide rows must be a small part of the logits.
   const Index least_rows = (problem.classes > 4096 ? 8 : 1) * LaneSpan<T>::kRows;
   // Rows are cheap to transpose into lanes, but classes far apart are slow to gather into a row.
@@ -57,8 +57,9 @@ bool suits_lanes(const Problem& problem) {
 
 template <template <class, class> class Kernel, class T>
 double run_whole_rows(const Plan<T>& plan, int threads) {
-  return suits_lanes<T>(plan.problem) ? run_groups<Kernel<T, LaneMover<T>>>(plan, threads, 1)
-                                      : run_groups<Kernel<T, RowMover<T>>>(plan, threads, 1);
+  return suits_lanes<T>(plan.problem, kLanesOrRow)
+             ? run_groups<Kernel<T, LaneMover<T>>>(plan, threads, 1)
+             : run_groups<Kernel<T, RowMover<T>>>(plan, threads, 1);
 }
 
 template <class T>
@@ -68,7 +69,11 @@ double run_in(const StagedProblem& problem, double divisor) {
   const int threads = static_cast<int>(greater(1, lesser(problem.threads, worthwhile)));
   if (problem.divergence) return run_whole_rows<DivergenceKernel>(plan, threads);
   if (problem.is_entropy) return run_whole_rows<EntropyKernel>(plan, threads);
-  if (suits_lanes<T>(problem)) return run_groups<TileKernel<T, LaneMover<T>>>(plan, threads, 1);
+  const bool has_one_pass = plan.measures_from_label && !problem.softcap;
+  if (suits_lanes<T>(problem, has_one_pass ? kLanesOrBand : kLanesOrRow))
+    return run_groups<TileKernel<T, LaneMover<T>>>(plan, threads, 1);
+  if (has_one_pass && problem.classes <= BandSpan<T>::kMostClasses)
+    return run_groups<TileKernel<T, RowMover<T, BandSpan<T>>>>(plan, threads, 1);
   if (problem.classes <= LongRowKernel<T>::kLongestBlock) {
     return run_groups<TileKernel<T, RowMover<T>>>(plan, threads, 1);
   }

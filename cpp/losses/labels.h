@@ -3,24 +3,17 @@
 
 #include "runtime/kernels.h"
 #include "runtime/thread_pool.h"
+#include "tiles/row_set.h"
 #include "tiles/storage.h"
+#include "tiles/transpose.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
 constexpr int kNotCounted = -1, kBadLabel = -2;
 
-constexpr bool kLittleEndian = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
-
-// In each chunk, every other word of the first register and then of the second.
-template <int First>
-struct EveryOther {
-  static constexpr int at(int lane) {
-    return lane / 4 * 4 + lane % 2 * 2 + First + lane % 4 / 2 * kWidth<float>;
-  }
-};
-
+// Returns whether all are classes that count.
 template <class Label, class I>
-void decode_labels(const StagedProblem& problem, Index first, Index n, I* __restrict classes) {
+bool decode_labels(const StagedProblem& problem, Index first, Index n, I* __restrict classes) {
   const Label* labels = static_cast<const Label*>(problem.labels.data) + first;
   // A type that holds every label and every class exactly. Narrow lanes are faster.
   using Wide = std::conditional_t<std::is_integral_v<Label>,
@@ -33,19 +26,28 @@ void decode_labels(const StagedProblem& problem, Index first, Index n, I* __rest
   const Wide if_ignored = ignores ? kNotCounted : kBadLabel;
   const Wide skipped = ignores ? ignored : -1;
   Index i = 0;
+  I signs = 0;
   if constexpr (std::is_same_v<Label, std::int64_t> && sizeof(I) == 4) {
     // Compilers narrow these slowly, so compare their low and high words apart.
-    using V = Vec<I>;
+    using V = Vec<I, 2>;
+    V all = 0;
     for (; i + V::kLanes <= n; i += V::kLanes) {
-      const char* from = reinterpret_cast<const char*>(labels + i);
-      const native::F32 a = native::load_chunks(from, 32), b = native::load_chunks(from + 16, 32);
+      for (int line = 0; line < V::kLanes; line += 8)
+        __builtin_prefetch(labels + i + line + kMaxGroup);
       V low, high;
-      low.part[0] = (Native<I>)native::shuffle<EveryOther<!kLittleEndian>>(a, b);
-      high.part[0] = (Native<I>)native::shuffle<EveryOther<kLittleEndian>>(a, b);
-      const V checked = select((high == 0) & (low >= 0) & (low < I(end)), low, kBadLabel);
-      select((low == I(skipped)) & (high == I(skipped >> 32)), I(if_ignored), checked)
-          .store(classes + i);
+      for (int part = 0; part < 2; ++part) {
+        const auto words = Block<float, 2>::from_rows(labels + i + part * kWidth<I>);
+        low.part[part] = (Native<I>)words.part[!kLittleEndian];
+        high.part[part] = (Native<I>)words.part[kLittleEndian];
+      }
+      const V checked =
+          select((high == 0) & (low.template as<std::uint32_t>() < end), low, kBadLabel);
+      const V decoded =
+          select((low == I(skipped)) & (high == I(skipped >> 32)), I(if_ignored), checked);
+      decoded.store(classes + i);
+      all = all | decoded;
     }
+    signs = fold_lanes(fold_parts(all, Or{}), Or{});
   }
   for (; i < n; ++i) {
     const Wide label = labels[i], other = label == skipped ? if_ignored : kBadLabel;
@@ -58,15 +60,18 @@ void decode_labels(const StagedProblem& problem, Index first, Index n, I* __rest
       const I whole = static_cast<I>(in_range);
       classes[i] = static_cast<Wide>(whole) == in_range ? whole : kBadLabel;
     }
+    signs |= classes[i];
   }
+  return signs >= 0;
 }
 
 // Each row's class, kNotCounted or kBadLabel. Without labels every row counts, as class 0.
+// Returns whether all count.
 template <class I>
-void read_labels(const StagedProblem& problem, Index first, Index n, I* classes) {
+bool read_labels(const StagedProblem& problem, Index first, Index n, I* classes) {
   if (!problem.labels.data) {
     for (Index i = 0; i < n; ++i) classes[i] = 0;
-    return;
+    return true;
   }
   switch (problem.labels.type) {
     case Type::int32:
@@ -87,27 +92,56 @@ inline void read_row_weights(const StagedProblem& problem, Index first, Index n,
   for (Index i = 0; i < n; ++i) weights[i] = 1;
 }
 
+// The weight of each row's class, or 0 if the row does not count.
+template <class I, class T>
+FX_PASS void weights_of(const I* __restrict labels, Index n, const T* __restrict by_class,
+                        Index classes, T* __restrict weights) {
+  Index i = 0;
+  if constexpr (native::kPermutesFreely) {
+    T table[2 * kWidth<T>] = {};
+    const bool fits = classes <= 2 * kWidth<T>;
+    if (fits) copy_strided(by_class, 1, classes, table, 1);
+    for (; fits && i + kWidth<T> <= n; i += kWidth<T>) {
+      Int<T> lanes[kWidth<T>];
+      for (int lane = 0; lane < kWidth<T>; ++lane)
+        lanes[lane] = static_cast<Int<T>>(labels[i + lane]);
+      const auto label = Vec<Int<T>>::load(lanes);
+      select(label >= 0, look_up(table, label.template as<T>()), 0).store(weights + i);
+    }
+  }
+#pragma GCC unroll 4
+  for (Index j = i; j < n; ++j) weights[j] = by_class[labels[j] < 0 ? 0 : labels[j]];
+  for (; i < n; ++i) weights[i] = labels[i] < 0 ? 0 : weights[i];
+}
+
 constexpr Index kScanRows = 1024;
 
 template <class I>
 LabelScan scan_rows(const StagedProblem& problem, Index first, Index n, double* row_weights) {
+  const double* class_weight = problem.labels.data ? problem.class_weight : nullptr;
+  const bool has_weights = class_weight || problem.row_weight.data || row_weights;
   I classes[kScanRows];
-  read_labels(problem, first, n, classes);
-  I counted = 0, bad = 0;
-  for (Index i = 0; i < n; ++i) counted += classes[i] >= 0, bad += classes[i] == kBadLabel;
+  I counted = static_cast<I>(n), bad = 0;
+  if (!read_labels(problem, first, n, classes)) {
+    for (Index i = 0; i < n; ++i) counted -= classes[i] < 0, bad += classes[i] == kBadLabel;
+  }
   for (Index i = 0; bad; ++i) {
     if (classes[i] == kBadLabel) return {0, first + i};
   }
-  const double* class_weight = problem.labels.data ? problem.class_weight : nullptr;
-  if (!class_weight && !problem.row_weight.data && !row_weights)
-    return {static_cast<double>(counted), -1};
+  if (!has_weights) return {static_cast<double>(counted), -1};
 
   double weights[kScanRows];
+  if (!problem.row_weight.data && !row_weights) {
+    weights_of(classes, n, class_weight, problem.all_classes(), weights);
+    return {sum(weights, n), -1};
+  }
   read_row_weights(problem, first, n, weights);
   for (Index i = 0; i < n; ++i) weights[i] = classes[i] >= 0 ? weights[i] : 0;
   if (row_weights) copy_strided(weights, 1, n, row_weights + first, 1);
   if (class_weight) {
-    for (Index i = 0; i < n; ++i) weights[i] *= weights[i] == 0 ? 0 : class_weight[classes[i]];
+    double by_class[kScanRows];
+    weights_of(classes, n, class_weight, problem.all_classes(), by_class);
+    for (Index i = 0; i < n; ++i) weights[i] *= weights[i] == 0 ? 0 : by_class[i];
   }
   return {sum(weights, n), -1};
 }

@@ -3,6 +3,7 @@
 
 #include "runtime/stages.h"
 #include "simd/math.h"
+#include "tiles/spans.h"
 #include "tiles/storage.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
@@ -37,6 +38,29 @@ struct ClassWeights {
   T without_heaviest = 0;
 };
 
+// A label's logit is its row's reference if it lies at most this far below the maximum, in units of
+// the temperature. A difference of this size rounds by 2e-6 in float. Beyond it, the label's
+// probability is below a double's rounding of 1.
+constexpr double kLabelReach = 37;
+
+// Whether the kernel may measure from the label. The top class is then not kept apart, and the
+// logsumexp is only as exact as the label's own term of the loss, which must outweigh the others.
+inline bool can_measure_from_label(const StagedProblem& problem) {
+  if (!problem.labels.data || problem.measured || problem.statistics || problem.hessian.data ||
+      problem.logsumexp || problem.entropy) {
+    return false;
+  }
+  const double smoothing = problem.label_smoothing;
+  if (smoothing == 0 && problem.z_loss == 0) return true;
+  double lightest = 1, mean = 1;
+  if (const double* const weights = problem.class_weight) {
+    lightest = mean = sum(weights, problem.classes) / problem.classes;
+    for (Index c = 0; c < problem.classes; ++c)
+      lightest = weights[c] < lightest ? weights[c] : lightest;
+  }
+  return lightest > 0 && lightest * (1 - smoothing) >= smoothing * mean / 4 + 16 * problem.z_loss;
+}
+
 template <class T>
 struct Plan {
   Plan(const StagedProblem& given, double divisor)
@@ -46,6 +70,8 @@ struct Plan {
         exp(given.temperature),
         softcap(given.softcap ? given.softcap : 1),
         focal_exp(given.focal_gamma ? 1 / given.focal_gamma : 1),
+        ceilings(static_cast<T>(2 * kLabelReach * given.temperature)),
+        reach(static_cast<T>(kLabelReach * given.temperature)),
         inverse_temperature(static_cast<T>(1 / given.temperature)),
         keep(static_cast<T>(1 - given.label_smoothing)),
         share(static_cast<T>(given.label_smoothing / given.all_classes())),
@@ -55,6 +81,9 @@ struct Plan {
         has_labels(given.labels.data),
         has_probabilities(given.probabilities.data),
         has_mass(has_probabilities || given.label_smoothing != 0),
+        measures_from_label(can_measure_from_label(given)),
+        streams(measures_from_label && given.logits.type == kTypeOf<T> && !given.softcap &&
+                !(has_mass && weights)),
         has_loss(given.output == Output::gradient),
         keeps_exps(given.out.data && given.output != Output::log_softmax),
         zero_derivatives(has_loss && divisor == 0) {}
@@ -65,7 +94,8 @@ struct Plan {
   const Exp<T> exp;
   const Softcap<T> softcap;
   const Exp<T> focal_exp;
-  const T inverse_temperature;
+  const Ceilings<T> ceilings;
+  const T reach, inverse_temperature;
   // Class c carries the target mass weights[c] * (keep * q[c] + share).
   const T keep, share;
   const T z_loss;
@@ -73,6 +103,9 @@ struct Plan {
   const bool has_labels, has_probabilities;
   // Whether mass lies on classes other than a label. The label's own `keep` is handled per row.
   const bool has_mass;
+  const bool measures_from_label;
+  // Whether the pass of exponentials is the only one that reads all logits.
+  const bool streams;
   const bool has_loss, keeps_exps, zero_derivatives;
 };
 

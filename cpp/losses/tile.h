@@ -2,27 +2,9 @@
 #pragma once
 
 #include "losses/plan.h"
-#include "tiles/spans.h"
+#include "tiles/row_set.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
-
-template <class T>
-struct Plane {
-  T* data = nullptr;
-  Index row_step = 0;
-
-  FX_INLINE T* operator[](Index row) const { return data + row * row_step; }
-  operator Plane<const T>() const { return {data, row_step}; }
-};
-
-// The first row of each span that is worth computing.
-struct SpanList {
-  const int* first;
-  Index count;
-
-  FX_INLINE const int* begin() const { return first; }
-  FX_INLINE const int* end() const { return first + count; }
-};
 
 template <class T, class Span>
 struct Tile {
@@ -31,12 +13,13 @@ struct Tile {
   Index first_class = 0;
 
   Plane<const T> logits{}, probabilities{};
-  Plane<T> values{};  // the exponentials, then the output; may be the logits
-  Plane<T> side{};    // the softcap's slopes or the Hessian
+  // These may be each other, or the logits.
+  Plane<T> exps{}, out{};
+  Plane<T> side{};  // the softcap's slopes or the Hessian
 
   // The labels of a span's rows, counted from the tile's first class.
-  FX_INLINE auto own_class(const Int<T>* labels) const {
-    return span.per_row(labels) - static_cast<Int<T>>(first_class);
+  FX_INLINE auto own_class(const Int<T>* labels, Index r) const {
+    return span.class_of(labels + r, first_class);
   }
 
   // Calls use(mass), where mass(cursor, row) is the target mass a. Each kind gets its own loop.
@@ -57,5 +40,20 @@ struct Tile {
     }
   }
 };
+
+// Moves the tile's logits to `to`, capped, and their slopes to its side.
+template <class T, class Span>
+FX_PASS void apply_softcap(const Softcap<T> softcap, Tile<T, Span>& capped, const Plane<T> to) {
+  const Tile<T, Span> tile = capped;
+  for (const Index r : tile.rows) {
+    tile.span.each([&](auto at) FX_LAMBDA {
+      typename decltype(at)::V slope;
+      const auto z = softcap(at.load(tile.logits[r]), slope);
+      at.store(tile.side[r], slope, tile.logits[r]);
+      at.store(to[r], z, tile.logits[r]);
+    });
+  }
+  capped.logits = to;
+}
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

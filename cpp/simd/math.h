@@ -9,7 +9,8 @@ template <class T>
 struct Format;
 
 // kExp2 and kExp2m1 are minimax fits of P in 2^f = 1 + f P(f) on [-1/2, 1/2], for the relative
-// error of 2^f and of 2^f - 1. kAtanh is the series of atanh(s) / s in s^2.
+// error of 2^f and of 2^f - 1. kSteps holds 2^(j / kStepCount), and kExp2InStep is the fit for
+// half of such a step. kAtanh is the series of atanh(s) / s in s^2.
 template <>
 struct Format<float> {
   using Bits = std::uint32_t;
@@ -20,6 +21,14 @@ struct Format<float> {
   static constexpr float kExp2m1[] = {
       // 1.1e-8
       0.69314719f, 0.24022650f, 0.055503574f, 0.0096182376f, 0.0013390735f, 0.00015403487f};
+  static constexpr int kStepCount = 32;
+  alignas(64) static constexpr float kSteps[kStepCount] = {
+      1.0f,       1.0218972f, 1.0442737f, 1.0671405f, 1.0905077f, 1.1143868f, 1.1387886f,
+      1.1637249f, 1.1892071f, 1.2152474f, 1.2418578f, 1.269051f,  1.2968396f, 1.3252367f,
+      1.3542556f, 1.38391f,   1.4142135f, 1.4451808f, 1.4768262f, 1.5091645f, 1.5422108f,
+      1.5759809f, 1.6104903f, 1.6457555f, 1.6817929f, 1.7186193f, 1.7562522f, 1.7947091f,
+      1.8340081f, 1.8741677f, 1.9152066f, 1.9571441f};
+  static constexpr float kExp2InStep[] = {0.69315733f, 0.24022650f};  // 5.3e-8
   static constexpr float kAtanh[] = {1, 1.f / 3, 1.f / 5, 1.f / 7, 1.f / 9};
 };
 
@@ -38,6 +47,27 @@ struct Format<double> {
       0.6931471805599453,     0.24022650695910097,   0.055504108664821236,  0.009618129107607065,
       0.001333355814653169,   0.000154035304414815,  1.525273370115269e-05, 1.3215442723789385e-06,
       1.0178121327090158e-07, 7.072561780381749e-09, 4.4455328267299275e-10};
+  static constexpr int kStepCount = 16;
+  alignas(64) static constexpr double kSteps[kStepCount] = {1.0,
+                                                            1.0442737824274138,
+                                                            1.0905077326652577,
+                                                            1.1387886347566916,
+                                                            1.189207115002721,
+                                                            1.241857812073484,
+                                                            1.2968395546510096,
+                                                            1.3542555469368927,
+                                                            1.4142135623730951,
+                                                            1.4768261459394993,
+                                                            1.5422108254079407,
+                                                            1.6104903319492543,
+                                                            1.681792830507429,
+                                                            1.7562521603732995,
+                                                            1.8340080864093424,
+                                                            1.9152065613971474};
+  static constexpr double kExp2InStep[] = {// 7.0e-18
+                                           0.6931471805599468,    0.24022650695909908,
+                                           0.055504108652133795,  0.00961812911217598,
+                                           0.0013333818524981817, 0.00015403349607057183};
   static constexpr double kAtanh[] = {1,       1. / 3,  1. / 5,  1. / 7,  1. / 9,
                                       1. / 11, 1. / 13, 1. / 15, 1. / 17, 1. / 19};
 };
@@ -61,9 +91,9 @@ FX_INLINE V times_1_plus(V power, V part) {
   return native::kHasFma ? fma(power, part, power) : (part + 1) * power;
 }
 
-// exp(x / unit) for x <= 0, within 3 ulp. The division is part of the range reduction, so it costs
-// no time and no accuracy. Exactly 1 at 0, never above 1, 0 where it would be subnormal, NaN for
-// NaN.
+// exp(x / unit) for x / unit <= 80, within 3 ulp. The division is part of the range reduction, so
+// it costs no time and no accuracy. Exactly 1 at 0, never above 1 below 0, 0 where it would be
+// subnormal, NaN for NaN.
 template <class T>
 class Exp {
  public:
@@ -88,12 +118,21 @@ class Exp {
   // kUnitIs1 saves a step, and adds up to |x| / 4 ulp: less than one rounding of x does.
   template <bool kUnitIs1 = false, int N>
   FX_INLINE Vec<T, N> operator()(Vec<T, N> x) const {
-    Vec<T, N> power;
-    const Vec<T, N> f = reduce<kUnitIs1>(x, power);
-    return fma(polynomial(f, Format<T>::kExp2), f, 1) * power;
+    if constexpr (native::kPermutesFreely) {
+      // Adding this rounds to a step, and leaves its number in the low bits.
+      constexpr T kRound = T(Bits{3} << (Format<T>::kMantissa - 1)) / Format<T>::kStepCount;
+      x = max(floor_, x);
+      const Vec<T, N> rounded = fma(x, rate_, kRound), n = rounded - kRound;
+      const Vec<T, N> f = remainder<kUnitIs1>(x, -n), step = look_up(Format<T>::kSteps, rounded);
+      return scale(fma(polynomial(f, Format<T>::kExp2InStep), f * step, step), n);
+    } else {
+      Vec<T, N> power;
+      const Vec<T, N> f = reduce<kUnitIs1>(x, power);
+      return fma(polynomial(f, Format<T>::kExp2), f, 1) * power;
+    }
   }
 
-  // The same, and itself minus 1 within 3 ulp of that.
+  // The same for x <= 0, and itself minus 1 within 3 ulp of that.
   template <int N>
   FX_INLINE Vec<T, N> operator()(Vec<T, N> x, Vec<T, N>& minus_1) const {
     Vec<T, N> power;
@@ -105,6 +144,9 @@ class Exp {
     return times_1_plus(power, part);
   }
 
+ private:
+  using Bits = typename Format<T>::Bits;
+
   // Returns f in [-1/2, 1/2] and a power of two such that exp(x / unit) = power * 2^f.
   template <bool kUnitIs1 = false, int N>
   FX_INLINE Vec<T, N> reduce(Vec<T, N> x, Vec<T, N>& power) const {
@@ -113,13 +155,17 @@ class Exp {
     x = max(floor_, x);
     const Vec<T, N> rounded = fma(x, rate_, kRound), minus_n = kRound - rounded;
     power = (rounded.template as<Bits>() << Format<T>::kMantissa).template as<T>();
+    return remainder<kUnitIs1>(x, minus_n);
+  }
+
+  // x / (unit ln 2) - n.
+  template <bool kUnitIs1, int N>
+  FX_INLINE Vec<T, N> remainder(Vec<T, N> x, Vec<T, N> minus_n) const {
     if constexpr (native::kHasFma && kUnitIs1) return fma(x, rate_, minus_n);
     if constexpr (native::kHasFma) return fma(x, low_, fma(x, rate_, minus_n));
     return fma(minus_n, low_, fma(minus_n, high_, x)) * rate_;
   }
 
- private:
-  using Bits = typename Format<T>::Bits;
   T unit_, rate_, floor_, low_, high_ = 0;
 };
 

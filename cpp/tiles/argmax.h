@@ -12,7 +12,7 @@ FX_INLINE auto beats(V x, V best) {
 
 // For each row of the span, the best value and its class.
 template <class T>
-void find_best(const LaneSpan<T> span, const T* x, T* values, Int<T>* classes) {
+void find_best(const LaneSpan<T> span, Plane<const T> x, T* values, Int<T>* classes) {
   using V = typename LaneSpan<T>::Value;
   V best = -kInfinity<T>;
   typename V::Mask best_class = 0;
@@ -31,7 +31,7 @@ void find_best(const RowSpan<T> span, const T* x, T* value, Int<T>* cls) {
   T values[kLanes], best = -kInfinity<T>;
   Int<T> steps[kLanes];
   Index best_class = 0;
-  find_best(LaneSpan<T>{span.classes / kLanes, kLanes}, x, values, steps);
+  find_best(LaneSpan<T>{span.classes / kLanes}, {x, 1, kLanes}, values, steps);
   const auto consider = [&](T candidate, Index c) {
     if (beats(candidate, best) || (!beats(best, candidate) && c < best_class))
       best = candidate, best_class = c;
@@ -39,6 +39,12 @@ void find_best(const RowSpan<T> span, const T* x, T* value, Int<T>* cls) {
   for (Index lane = 0; lane < kLanes; ++lane) consider(values[lane], steps[lane] * kLanes + lane);
   for (Index c = span.classes / kLanes * kLanes; c < span.classes; ++c) consider(x[c], c);
   *value = best, *cls = static_cast<Int<T>>(best_class);
+}
+
+template <class T>
+void find_best(const BandSpan<T> span, Plane<const T> x, T* values, Int<T>* classes) {
+  for (Index i = 0; i < span.kRows; ++i)
+    find_best(RowSpan<T>{span.classes}, x[i].data, values + i, classes + i);
 }
 
 // A class with the largest value, for a row in which a NaN is caught elsewhere.

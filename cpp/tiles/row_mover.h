@@ -1,23 +1,27 @@
 // Moves rows between a matrix and a tile that keeps them as rows. Native rows stay where they are.
 #pragma once
 
-#include "losses/row_group.h"
+#include "tiles/row_set.h"
+#include "tiles/spans.h"
+#include "tiles/storage.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
 // Covers the classes from `first_class` on, of the rows of a group that count.
-template <class T>
+template <class T, class AlongRows = RowSpan<T>>
 class RowMover {
  public:
-  using Span = RowSpan<T>;
+  using Span = AlongRows;
 
-  static Index group_rows(const Problem& problem) {
-    return lesser(lesser(kMaxGroup, problem.rows),
-                  divide_up(kTileBytes / sizeof(T), problem.classes));
+  // A tile fits the first-level cache beside the logits and the output. If it is `streamed` through
+  // one pass that has arithmetic to hide that, the second level will do, and its rows share more.
+  static Index group_rows(const Problem& problem, bool streamed = false) {
+    const Index fitting = divide_up((streamed ? 65536 : 8192) / sizeof(T), problem.classes);
+    return round_up(lesser(lesser(kMaxGroup, problem.rows), fitting), Span::kRows);
   }
   static Index staging_size(Index, Index) { return 0; }
 
-  RowMover(const RowGroup<T>& group, Index classes, Index /*rows*/, T* /*staging*/,
+  RowMover(const RowSet<T>& group, Index classes, Index /*rows*/, T* /*staging*/,
            Index first_class = 0)
       : span{classes}, group_(group), first_class_(first_class) {}
 
@@ -29,16 +33,18 @@ class RowMover {
   template <class Void>
   FX_INLINE Plane<T> plane_for(const BasicMatrix<Void>& matrix, T* buffer) const {
     const bool in_place = matrix.data && has_native_rows<T>(matrix) &&
+                          group_.rows % Span::kRows == 0 &&
                           run_length(matrix, group_.first, group_.rows) == group_.rows;
     if (!in_place) return plane(buffer);
     return {static_cast<T*>(const_cast<void*>(start(matrix, 0))), row_stride(matrix)};
   }
 
-  FX_INLINE Plane<const T> gather(const InputMatrix& matrix, T* buffer) const {
+  FX_INLINE Plane<const T> gather(const InputMatrix& matrix, T* buffer,
+                                  bool /*streamed*/ = false) const {
     const Plane<T> to = plane_for(matrix, buffer);
     if (to.data != buffer) return to;
     for_pieces(matrix, true, [&](const void* from, Index r, Index n) {
-      load(matrix.type, from, matrix.class_stride, n, to[r]);
+      load(matrix.type, from, matrix.class_stride, n, to[r].data);
     });
     return to;
   }
@@ -47,7 +53,7 @@ class RowMover {
   void scatter(Plane<T> from, const OutputMatrix& matrix) const {
     if (from.data && from.data != start(matrix, 0)) {
       for_pieces(matrix, true, [&](void* to, Index r, Index n) {
-        store(from[r], n, matrix.type, to, matrix.class_stride);
+        store(from[r].data, n, matrix.type, to, matrix.class_stride);
       });
     }
     const auto zeros = [&](void* to, Index, Index n) {
@@ -59,12 +65,20 @@ class RowMover {
 
   // What lies a little further on, which is the next rows or classes in all but odd layouts.
   template <class Void>
-  FX_INLINE Stream look_ahead(const BasicMatrix<Void>& matrix) const {
+  FX_INLINE Stream look_ahead(const BasicMatrix<Void>& matrix, bool streamed = false) const {
     if (!matrix.data || matrix.class_stride != 1)
       return {reinterpret_cast<std::uintptr_t>(&group_)};
-    const Index size = size_of(matrix.type), ahead = group_.rows * span.classes * size;
+    const Index size = size_of(matrix.type),
+                ahead = streamed ? Stream::kNear : group_.rows * span.classes * size;
     return {reinterpret_cast<std::uintptr_t>(start(matrix, 0)) + ahead, row_stride(matrix) * size,
             size};
+  }
+
+  template <class Void>
+  FX_INLINE Stream look_here(const BasicMatrix<Void>& matrix) const {
+    Stream stream = look_ahead(matrix);
+    stream.start -= group_.rows * span.classes * stream.class_bytes;
+    return stream;
   }
 
  private:
@@ -86,7 +100,7 @@ class RowMover {
     }
   }
 
-  const RowGroup<T>& group_;
+  const RowSet<T>& group_;
   const Index first_class_;
 };
 

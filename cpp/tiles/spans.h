@@ -2,15 +2,15 @@
 //
 // A span covers the classes of kRows rows, and `Value` holds one number for each of those rows.
 //   each(body)         runs a body that takes a cursor
-//   write(to, input, body)   stores what the body makes of `input`, which may be `to`
-//   write_except(...)  the same in place, but one class of each row gets a given value
+//   write(to, body)    stores what the body returns; it may read `to`
+//   write_except(...)  the same, but one class of each row gets a given value
 //   pick(values, cls)  one class of each row, or -inf if it lies outside the span
 //   sum(body)          adds up the Pair that the body returns
 //   long_sum(body)     the same for any number of classes, with one copy less of the body
 //   largest(values)    the maximum, at least kLowest; a NaN may or may not show in it
 #pragma once
 
-#include "simd/vec.h"
+#include "tiles/row_set.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
@@ -25,6 +25,9 @@ FX_INLINE Pair<V> pair(V first, V second = V(0)) {
 
 // Memory to fetch ahead of its use, and how many bytes of it go with each row and each class.
 struct Stream {
+  // So many bytes ahead is enough for a pass that reads at a steady pace.
+  static constexpr Index kNear = 8192;
+
   std::uintptr_t start;
   Index row_bytes = 0, class_bytes = 0;
 
@@ -37,15 +40,33 @@ struct Stream {
 // No lane adds more terms than this in a row, which bounds the rounding error of a plain sum.
 constexpr Index kPlainTerms = 64;
 
+// Upper bounds for a run of classes: -inf at one, and `most` at the others. One minimum with them
+// drops a label and keeps the other exponentials finite.
+template <class T>
+class Ceilings {
+ public:
+  static constexpr Index kLongest = 128;
+
+  explicit Ceilings(T most) {
+    for (T& value : values_) value = most;
+    values_[kLongest] = -kInfinity<T>;
+  }
+
+  FX_INLINE const T* with_hole_at(Index cls) const { return values_ + kLongest - cls; }
+
+ private:
+  alignas(64) T values_[2 * kLongest];
+};
+
 // Along one row: a vector holds neighbouring classes. Needs at least one register of them.
 template <class T>
 struct RowSpan {
   using Value = T;
+  static constexpr bool kIsAcross = false;
   static constexpr Index kRows = 1;
   static constexpr int kParts = 4;
   static constexpr Index kStep = kParts * kWidth<T>;
   static constexpr Index kBlock = kPlainTerms * kStep;
-  static constexpr Index stride = 1;
 
   Index classes;
 
@@ -54,6 +75,9 @@ struct RowSpan {
     return *at;
   }
   static FX_INLINE void put(T* at, T x) { *at = x; }
+  static FX_INLINE Int<T> class_of(const Int<T>* at, Index first) {
+    return *at - static_cast<Int<T>>(first);
+  }
 
   template <int N>
   struct Cursor {
@@ -62,6 +86,11 @@ struct RowSpan {
 
     FX_INLINE V load(const T* values) const { return V::load(values + at); }
     FX_INLINE V per_class(const T* values) const { return load(values); }
+    FX_INLINE V bounded(V x, const Ceilings<T>& ceilings, Int<T> dropped) const {
+      // No branch could foresee the label.
+      const Index lane = dropped - at, is_here = -Index{is_below(lane, kStep)};
+      return min(V::load(ceilings.with_hole_at(kStep + ((lane - kStep) & is_here))), x);
+    }
     FX_INLINE void store(T* to, V x, const T*) const { x.store(to + at); }
     FX_INLINE void prefetch(const Stream& stream, Index row) const {
       for (unsigned line = 0; line < sizeof(V); line += 64) stream.prefetch(row, at, line);
@@ -70,7 +99,7 @@ struct RowSpan {
     FX_INLINE Vec<T> fold_max(V x) const { return fold_parts(x, Max{}); }
   };
 
-  // A register at either end of the row. It runs first, and overlaps its neighbour. In their shared
+  // The register at the end of the row. It runs first, and overlaps its neighbour. In their shared
   // lanes it stores the pass's input: right in place, and no load from an output not yet mapped.
   struct Edge : Cursor<1> {
     typename Vec<T>::Mask own;
@@ -87,22 +116,28 @@ struct RowSpan {
   }
 
   template <class Body>
-  FX_INLINE void each(Body body, Index at = 0) const {
-    if (const Index left = (classes - at) & (kWidth<T> - 1)) {
+  FX_INLINE void each(Body body) const {
+    if (const Index left = classes & (kWidth<T> - 1)) {
       body(Edge{{classes - kWidth<T>}, lanes() >= static_cast<Int<T>>(kWidth<T> - left)});
     }
+    each_whole(body, 0);
+  }
+
+  template <class Body>
+  FX_INLINE void each_whole(Body body, Index at) const {
     for (; at + kStep <= classes; at += kStep) body(Cursor<kParts>{at});
     for (; at + kWidth<T> <= classes; at += kWidth<T>) body(Cursor<1>{at});
   }
 
   template <class Body>
-  FX_INLINE void write(T* to, const T* input, Body body) const {
-    const auto step = [&](auto at) FX_LAMBDA { at.store(to, body(at), input); };
-    // On a long row, aligned stores repay the head.
-    const Index to_boundary = -reinterpret_cast<std::uintptr_t>(to) % kRegisterBytes / sizeof(T);
-    const Index head = classes >= 8 * kStep ? to_boundary : 0;
-    if (head) step(Edge{{0}, lanes() < static_cast<Int<T>>(head)});
-    each(step, head);
+  FX_INLINE void write(T* to, Body body) const {
+    // The ends are read first and stored last, so that the stores between them are aligned, and no
+    // load in place has to wait for a store that it overlaps.
+    const Cursor<1> head{0}, tail{classes - kWidth<T>};
+    const Vec<T> first = body(head), last = body(tail);
+    each_whole([&](auto at) FX_LAMBDA { at.store(to, body(at), to); },
+               -reinterpret_cast<std::uintptr_t>(to) % kRegisterBytes / sizeof(T));
+    head.store(to, first, to), tail.store(to, last, to);
   }
 
   template <class Body>
@@ -144,41 +179,172 @@ struct RowSpan {
   }
 
   FX_INLINE T pick(const T* values, Int<T> cls) const {
-    return cls >= 0 && cls < classes ? values[cls] : -kInfinity<T>;
+    return is_below(cls, classes) ? values[cls] : -kInfinity<T>;
   }
 
   template <class Body>
   FX_INLINE void write_except(T* to, Int<T> cls, T exception, Body body) const {
-    write(to, to, body);
-    if (cls >= 0 && cls < classes) to[cls] = exception;
+    write(to, body);
+    if (is_below(cls, classes)) to[cls] = exception;
   }
 };
 
-// Across rows: a vector holds one class of neighbouring rows, and classes lie `stride` apart.
+// Along four neighbouring rows at once, with a register for each. Short rows then share the ends of
+// their loops, and hide each other's latency. Needs at least one register of classes.
+template <class T>
+struct BandSpan {
+  static constexpr bool kIsAcross = false;
+  static constexpr Index kRows = 4;
+  static constexpr Index kMostClasses = Ceilings<T>::kLongest - 1;
+  using Value = Vec<T, kRows>;  // a row's number fills its register
+
+  Index classes;
+
+  template <class U>
+  static FX_INLINE Vec<U, kRows> per_row(const U* at) {
+    Vec<U, kRows> x;
+    for (int i = 0; i < kRows; ++i) x.part[i] = at[i] - Native<U>{};
+    return x;
+  }
+  static FX_INLINE void put(T* at, Value x) {
+    for (int i = 0; i < kRows; ++i) at[i] = x.part[i][0];
+  }
+
+  // A class of each row.
+  struct Classes {
+    Index of[kRows];
+  };
+  static FX_INLINE Classes class_of(const Int<T>* at, Index first) {
+    return {{at[0] - first, at[1] - first, at[2] - first, at[3] - first}};
+  }
+
+  struct Cursor {
+    using V = Value;
+    Index at;
+
+    FX_INLINE V load(Plane<const T> values) const {
+      V x;
+      for (int i = 0; i < kRows; ++i) x.part[i] = read<Native<T>>(values[i].data + at);
+      return x;
+    }
+    FX_INLINE V per_class(const T* values) const { return load({values, 0}); }
+    FX_INLINE V bounded(V x, const Ceilings<T>& ceilings, Classes dropped) const {
+      V bounds;
+      for (int i = 0; i < kRows; ++i)
+        bounds.part[i] = read<Native<T>>(ceilings.with_hole_at(dropped.of[i]) + at);
+      return min(bounds, x);
+    }
+    FX_INLINE void store(Plane<T> to, V x, Plane<const T>) const {
+      for (int i = 0; i < kRows; ++i) FUSED_XENT_TARGET::write(to[i].data + at, x.part[i]);
+    }
+    // As if the rows followed each other, which takes one address and not four.
+    FX_INLINE void prefetch(const Stream& stream, Index row) const {
+      for (unsigned line = 0; line < sizeof(V); line += 64) stream.prefetch(row, kRows * at, line);
+    }
+    FX_INLINE V own(V x) const { return x; }
+  };
+
+  // As in RowSpan.
+  struct Edge : Cursor {
+    typename Value::Mask is_own;
+
+    FX_INLINE void store(Plane<T> to, Value x, Plane<const T> input) const {
+      Cursor::store(to, select(is_own, x, this->load(input)), input);
+    }
+    FX_INLINE Value own(Value x) const { return select(is_own, x, 0); }
+  };
+
+  template <class Body>
+  FX_INLINE void each(Body body) const {
+    if (const Index left = classes & (kWidth<T> - 1)) {
+      const auto is_own = (RowSpan<T>::lanes() >= static_cast<Int<T>>(kWidth<T> - left)).part[0];
+      Edge edge{{classes - kWidth<T>}, {}};
+      for (auto& part : edge.is_own.part) part = is_own;
+      body(edge);
+    }
+    Index at = 0;
+    do body(Cursor{at});
+    while ((at += kWidth<T>)+kWidth<T> <= classes);
+  }
+
+  template <class Body>
+  FX_INLINE void write(Plane<T> to, Body body) const {
+    const Cursor tail{classes - kWidth<T>};
+    const Value last = body(tail);
+    for (Index at = 0; at < tail.at; at += kWidth<T>) Cursor{at}.store(to, body(Cursor{at}), to);
+    tail.store(to, last, to);
+  }
+
+  template <class Body>
+  FX_INLINE Pair<Value> sum(Body body) const {
+    Value first = 0, second = 0;
+    each([&](auto at) FX_LAMBDA {
+      const Pair<Value> terms = body(at);
+      first = first + at.own(terms.first), second = second + at.own(terms.second);
+    });
+    return {fold_each(first, Add{}), fold_each(second, Add{})};
+  }
+
+  FX_INLINE Value largest(Plane<const T> values) const {
+    Value top = kLowest<T>;
+    each([&](auto at) FX_LAMBDA { top = Max{}(top, at.load(values)); });
+    return fold_each(top, Max{});
+  }
+
+  FX_INLINE Value pick(Plane<const T> values, Classes cls) const {
+    Value picked;
+    for (int i = 0; i < kRows; ++i)
+      picked.part[i] = RowSpan<T>{classes}.pick(values[i], cls.of[i]) - Native<T>{};
+    return picked;
+  }
+
+  template <class Body>
+  FX_INLINE void write_except(Plane<T> to, Classes cls, Value exception, Body body) const {
+    write(to, body);
+    for (int i = 0; i < kRows; ++i) {
+      if (is_below(cls.of[i], classes)) to[i].data[cls.of[i]] = exception.part[i][0];
+    }
+  }
+};
+
+// Across rows: a vector holds one class of neighbouring rows.
 template <class T>
 struct LaneSpan {
-  static constexpr int kParts = kRegisterBytes == 64 ? 2 : 4;
+  static constexpr int kParts = 4;
   using Value = Vec<T, kParts>;
+  static constexpr bool kIsAcross = true;
   static constexpr Index kRows = Value::kLanes;
 
-  Index classes, stride;
+  Index classes;
 
   template <class U>
   static FX_INLINE Vec<U, kParts> per_row(const U* at) {
     return Vec<U, kParts>::load(at);
   }
   static FX_INLINE void put(T* at, Value x) { x.store(at); }
+  static FX_INLINE auto class_of(const Int<T>* at, Index first) {
+    return per_row(at) - static_cast<Int<T>>(first);
+  }
 
   struct Cursor {
     using V = Value;
-    Index cls, at;
+    Index cls;
 
-    FX_INLINE V load(const T* values) const { return V::load(values + at); }
+    FX_INLINE V load(Plane<const T> values) const {
+      return V::load(values.data + cls * values.class_step);
+    }
     FX_INLINE V per_class(const T* values) const { return values[cls]; }
     FX_INLINE auto is(typename V::Mask classes) const {
       return classes == static_cast<Int<T>>(cls);
     }
-    FX_INLINE void store(T* to, V x, const T*) const { x.store(to + at); }
+    FX_INLINE V bounded(V x, const Ceilings<T>& ceilings, typename V::Mask dropped) const {
+      // An exponential that is scaled by one instruction overflows by itself.
+      if (!native::kPermutesFreely) x = min(V(*ceilings.with_hole_at(1)), x);
+      return select(is(dropped), -kInfinity<T>, x);
+    }
+    FX_INLINE void store(Plane<T> to, V x, Plane<const T>) const {
+      x.store(to.data + cls * to.class_step);
+    }
     FX_INLINE void prefetch(const Stream& stream, Index row) const {
       for (unsigned line = 0; line < sizeof(V); line += 64) stream.prefetch(row, cls, line);
     }
@@ -186,12 +352,12 @@ struct LaneSpan {
 
   template <class Body>
   FX_INLINE void each(Body body) const {
-    for (Index cls = 0; cls < classes; ++cls) body(Cursor{cls, cls * stride});
+    for (Index cls = 0; cls < classes; ++cls) body(Cursor{cls});
   }
 
   template <class Body>
-  FX_INLINE void write(T* to, const T* input, Body body) const {
-    each([&](Cursor at) FX_LAMBDA { at.store(to, body(at), input); });
+  FX_INLINE void write(Plane<T> to, Body body) const {
+    each([&](Cursor at) FX_LAMBDA { at.store(to, body(at), to); });
   }
 
   template <bool kIsLong = false, class Body>
@@ -199,7 +365,7 @@ struct LaneSpan {
     const auto plain_sum = [&](Index begin, Index end) FX_LAMBDA {
       Value first = 0, second = 0;
       for (Index cls = begin; cls < end; ++cls) {
-        const Pair<Value> terms = body(Cursor{cls, cls * stride});
+        const Pair<Value> terms = body(Cursor{cls});
         first = first + terms.first;
         second = second + terms.second;
       }
@@ -220,21 +386,31 @@ struct LaneSpan {
     return sum<true>(body);
   }
 
-  FX_INLINE Value largest(const T* values) const {
+  FX_INLINE Value largest(Plane<const T> values) const {
     Value top = kLowest<T>;
     each([&](Cursor cursor) FX_LAMBDA { top = Max{}(top, cursor.load(values)); });
     return top;
   }
 
-  FX_INLINE Value pick(const T* values, typename Value::Mask cls) const {
+  FX_INLINE Value pick(Plane<const T> values, typename Value::Mask cls) const {
+    if (2 * classes > 3 * kWidth<T>) {
+      Int<T> of_row[kRows];
+      T found[kRows];
+      cls.store(of_row);
+      for (Index r = 0; r < kRows; ++r)
+        found[r] = is_below(of_row[r], classes) ? values.data[of_row[r] * values.class_step + r]
+                                                : -kInfinity<T>;
+      return Value::load(found);
+    }
     Value picked = -kInfinity<T>;
     each([&](Cursor at) FX_LAMBDA { picked = select(at.is(cls), at.load(values), picked); });
     return picked;
   }
 
   template <class Body>
-  FX_INLINE void write_except(T* to, typename Value::Mask cls, Value exception, Body body) const {
-    write(to, to, [&](Cursor at) FX_LAMBDA { return select(at.is(cls), exception, body(at)); });
+  FX_INLINE void write_except(Plane<T> to, typename Value::Mask cls, Value exception,
+                              Body body) const {
+    write(to, [&](Cursor at) FX_LAMBDA { return select(at.is(cls), exception, body(at)); });
   }
 };
 

@@ -84,22 +84,24 @@ void load_halves(const Half* from, Index stride, Index n, T* to) {
   }
 }
 
-template <auto store_register, class T>
+template <auto store_registers, class T>
 void store_halves(const T* from, Index n, Half* to, Index stride) {
-  constexpr Index kStep = kWidth<float>;
+  constexpr Index kStep = 2 * kWidth<float>;
+  const auto step = [](const float* wide, Half* packed) FX_LAMBDA {
+    store_registers(packed, read<native::F32>(wide), read<native::F32>(wide + kWidth<float>));
+  };
   if constexpr (std::is_same_v<T, float>) {
     if (stride == 1 && n >= kStep) {
-#pragma GCC unroll 4
-      for (Index i = 0; i < n - kStep; i += kStep)
-        store_register(to + i, read<native::F32>(from + i));
-      return store_register(to + n - kStep, read<native::F32>(from + n - kStep));
+#pragma GCC unroll 2
+      for (Index i = 0; i < n - kStep; i += kStep) step(from + i, to + i);
+      return step(from + n - kStep, to + n - kStep);
     }
   }
   for (Index i = 0; i < n; i += kStep) {
     float wide[kStep] = {};
     Half packed[kStep];
     copy_strided(from + i, 1, lesser(kStep, n - i), wide, 1);
-    store_register(packed, read<native::F32>(wide));
+    step(wide, packed);
     copy_strided(packed, 1, lesser(kStep, n - i), to + i * stride, stride);
   }
 }
@@ -117,8 +119,10 @@ FX_PASS void load(Type type, const void* from, Index stride, Index n, T* to) {
 template <class T>
 FX_PASS void store(const T* from, Index n, Type type, void* to, Index stride) {
   Half* halves = static_cast<Half*>(to);
-  if (type == Type::float16) return store_halves<native::store_float16>(from, n, halves, stride);
-  if (type == Type::bfloat16) return store_halves<native::store_bfloat16>(from, n, halves, stride);
+  if (type == Type::float16)
+    return store_halves<native::store_two_float16>(from, n, halves, stride);
+  if (type == Type::bfloat16)
+    return store_halves<native::store_two_bfloat16>(from, n, halves, stride);
   if (type == Type::float32) return copy_strided(from, 1, n, static_cast<float*>(to), stride);
   copy_strided(from, 1, n, static_cast<double*>(to), stride);
 }

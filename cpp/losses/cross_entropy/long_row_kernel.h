@@ -1,10 +1,12 @@
 // Rows too long for a tile, one at a time.
 //
 // A row is cut into blocks that fit the first-level cache. Each block is exponentiated against its
-// own maximum, so the logits are read from memory once; the second sweep scales the stored
+// own reference, so the logits are read from memory once; the second sweep scales the stored
 // exponentials. Blocks are independent, so threads can share a row and get the same bits.
 #pragma once
 
+#include "losses/cross_entropy/from_label.h"
+#include "losses/cross_entropy/from_top.h"
 #include "losses/cross_entropy/outputs.h"
 #include "tiles/argmax.h"
 #include "tiles/row_mover.h"
@@ -15,7 +17,7 @@ template <class T>
 class LongRowKernel {
   using Span = RowSpan<T>;
 
-  struct Block {
+  struct Measured {
     Sums<T, 1> sums;
     RowPart<T> part;
     T best;
@@ -26,7 +28,7 @@ class LongRowKernel {
   // The last block takes a remainder that is shorter than a register.
   static constexpr Index kLongestBlock = Span::kBlock + kWidth<T> - 1;
 
-  static Index group_rows(const Problem&) { return 1; }
+  static Index group_rows(const Plan<T>&) { return 1; }
 
   static Index scratch_size(const Plan<T>& plan, Index) {
     return block_space(plan.problem) + exp_space(plan) +
@@ -39,7 +41,7 @@ class LongRowKernel {
         problem_(plan.problem),
         block_count_(blocks_in(problem_)),
         threads_(threads),
-        blocks_(reinterpret_cast<Block*>(scratch)),
+        blocks_(reinterpret_cast<Measured*>(scratch)),
         exps_(scratch + block_space(problem_)),
         slopes_(exps_ + exp_space(plan)),
         group_(plan) {}
@@ -48,15 +50,17 @@ class LongRowKernel {
   double run(Index row, Index) {
     rows_ = group_.template open<1>(row, 1);
     if (group_.counts(0)) {
-      if (!problem_.statistics) group_.label_logit[0] = -kInfinity<T>;
+      if (plan_.has_labels && !problem_.statistics) group_.sums.label_logit[0] = label_logit();
       for_blocks([&](Index begin, Index end, int) {
         T top = kLowest<T>;
+        bool met_far = met_far_;
         for (Index b = begin; b < end; ++b) {
-          measure_block(b, top);
-          if (blocks_[b].sums.max[0] > top) top = blocks_[b].sums.max[0];
+          met_far |= measure_block(b, top, met_far);
+          if (blocks_[b].sums.reference[0] > top) top = blocks_[b].sums.reference[0];
         }
       });
       if (!problem_.statistics) merge_blocks();
+      met_far_ = group_.sums.reference[0] != group_.sums.label_logit[0];
     }
     if (problem_.prediction) problem_.prediction[row] = group_.counts(0) ? best_class() : -1;
     const double loss = group_.finish();
@@ -75,7 +79,7 @@ class LongRowKernel {
   }
   static bool keeps_slopes(const Plan<T>& plan) { return plan.keeps_exps && plan.problem.softcap; }
   static Index block_space(const Problem& problem) {
-    return round_up(blocks_in(problem) * sizeof(Block), 64) / sizeof(T);
+    return round_up(blocks_in(problem) * sizeof(Measured), 64) / sizeof(T);
   }
   // The exponentials wait in the output itself if it has the right type.
   static Index exp_space(const Plan<T>& plan) {
@@ -94,7 +98,7 @@ class LongRowKernel {
   }
 
   struct Buffers {
-    alignas(64) T values[kLongestBlock + 1],
+    alignas(64) T values[kLongestBlock + 1], exps[kLongestBlock + 1],
         probabilities[kLongestBlock + 1], side[kLongestBlock + 1];
   };
 
@@ -104,31 +108,44 @@ class LongRowKernel {
     Tile<T, Span> tile{mover.span, rows_, problem_.first_class + begin};
     if (plan_.has_probabilities)
       tile.probabilities = mover.gather(problem_.probabilities, buffers.probabilities);
-    tile.values = mover.plane_for(problem_.out, plan_.keeps_exps ? exps_ + begin : buffers.values);
+    tile.exps =
+        plan_.keeps_exps ? mover.plane_for(problem_.out, exps_ + begin) : mover.plane(buffers.exps);
+    tile.out = mover.plane_for(problem_.out, buffers.values);
     tile.side =
         mover.plane_for(problem_.hessian, keeps_slopes(plan_) ? slopes_ + begin : buffers.side);
     return tile;
   }
 
-  bool holds_label(const Tile<T, Span>& tile) const {
-    return group_.label[0] >= tile.first_class &&
-           group_.label[0] < tile.first_class + tile.span.classes;
+  // It is -inf if another shard has the label.
+  T label_logit() const {
+    const InputMatrix& logits = problem_.logits;
+    const Index cls = group_.label[0] - problem_.first_class;
+    if (cls < 0 || cls >= problem_.classes) return -kInfinity<T>;
+    T x;
+    load(logits.type,
+         advance(row_start(logits, group_.first), logits.type, cls * logits.class_stride), 1, 1,
+         &x);
+    Vec<T> slope;
+    return problem_.softcap ? plan_.softcap(Vec<T>(x), slope).part[0][0] : x;
   }
 
-  void measure_block(Index b, T top_so_far) {
+  // Returns whether the block lay out of the label's reach.
+  bool measure_block(Index b, T top_so_far, bool expects_far) {
     Buffers buffers;
-    Block& block = blocks_[b] = {};
-    if (problem_.statistics) block.sums.max[0] = group_.sums.max[0];
+    Measured& block = blocks_[b] = {};
+    block.sums.label_logit[0] = group_.sums.label_logit[0];
+    if (problem_.statistics) block.sums.reference[0] = group_.sums.reference[0];
     const RowMover<T> mover = mover_for(b);
     Tile<T, Span> tile = tile_for(b, mover, buffers);
     tile.logits = mover.gather(problem_.logits, buffers.values);
-    if (!plan_.keeps_exps) tile.values = mover.plane(buffers.values);
     if (problem_.prediction) find_best(tile.span, tile.logits.data, &block.best, &block.best_class);
-    if (problem_.softcap) apply_softcap(plan_.softcap, tile);
-    if (holds_label(tile)) pick_label_logits(tile, group_.label, group_.label_logit);
-    const Streams streams{mover.look_ahead(problem_.logits), mover.look_ahead(problem_.out),
-                          mover.look_ahead(problem_.probabilities)};
-    measure(plan_, tile, streams, block.sums, top_so_far);
+    if (problem_.softcap) apply_softcap(plan_.softcap, tile, mover.plane(buffers.values));
+    const bool maxima_first = expects_far || tile.exps.data == tile.logits.data;
+    const Streams streams(mover, problem_, plan_.streams && !maxima_first);
+    if (plan_.measures_from_label)
+      return measure_from_label(plan_, tile, streams, group_, block.sums, maxima_first, [] {});
+    measure_from_top(plan_, tile, streams, block.sums, top_so_far);
+    return false;
   }
 
   Index best_class() const {
@@ -142,17 +159,19 @@ class LongRowKernel {
   void merge_blocks() {
     Index top_block = 0;
     for (Index b = 1; b < block_count_; ++b) {
-      if (blocks_[b].sums.max[0] > blocks_[top_block].sums.max[0]) top_block = b;
+      if (blocks_[b].sums.reference[0] > blocks_[top_block].sums.reference[0]) top_block = b;
     }
     auto& row = group_.sums;
-    row.max[0] = blocks_[top_block].sums.max[0];
+    row.reference[0] = blocks_[top_block].sums.reference[0];
     row.top_mass[0] = blocks_[top_block].sums.top_mass[0];
-    CompensatedSum<double> rest, mass, gap, spread, low_mass;
+    CompensatedSum<double> whole, rest, mass, gap, spread, low_mass;
     for (Index b = 0; b < block_count_; ++b) {
       const Sums<T, 1>& sums = blocks_[b].sums;
-      const T to_row = plan_.exp(Vec<T>(sums.max[0] - row.max[0])).part[0][0];
+      const T to_row = plan_.exp(Vec<T>(sums.reference[0] - row.reference[0])).part[0][0];
       blocks_[b].part = {to_row, b == top_block};
-      const double below_top = static_cast<double>(row.max[0]) - sums.max[0], total = sums.total[0];
+      const double below_top = static_cast<double>(row.reference[0]) - sums.reference[0],
+                   total = sums.total[0];
+      whole.add(total * to_row);
       rest.add(b == top_block ? sums.rest[0] : total * to_row);
       if (plan_.has_mass) {
         mass.add(sums.mass[0]);
@@ -162,6 +181,7 @@ class LongRowKernel {
       if (problem_.entropy && to_row != 0)
         spread.add((sums.spread[0] + total * below_top) * to_row);
     }
+    row.total[0] = static_cast<T>(whole.value());
     row.rest[0] = static_cast<T>(rest.value());
     row.mass[0] = static_cast<T>(mass.value());
     row.gap[0] = static_cast<T>(gap.value());
@@ -174,12 +194,12 @@ class LongRowKernel {
     const RowMover<T> mover = mover_for(b);
     Tile<T, Span> tile = tile_for(b, mover, buffers);
     if (!group_.counts(0) || plan_.zero_derivatives) {
-      tile.values = tile.side = {};
+      tile.out = tile.side = {};
     } else {
       if (!plan_.keeps_exps) tile.logits = mover.gather(problem_.logits, buffers.values);
       write_outputs(plan_, tile, group_, blocks_[b].part);
     }
-    mover.scatter(tile.values, problem_.out);
+    mover.scatter(tile.out, problem_.out);
     if (problem_.hessian.data) mover.scatter(tile.side, problem_.hessian);
   }
 
@@ -187,10 +207,11 @@ class LongRowKernel {
   const StagedProblem& problem_;
   const Index block_count_;
   const int threads_;
-  Block* const blocks_;
+  Measured* const blocks_;
   T *const exps_, *const slopes_;
   SpanList rows_{};
-  RowGroup<T> group_;
+  CrossEntropyRows<T> group_;
+  bool met_far_ = false;
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

@@ -72,16 +72,16 @@ class CentredDivergence {
         mixture_(__builtin_fmin(teacher_share_, student_share_)) {}
 
   // Leaves the base's exponentials in `e`, and the gradient's terms in `u`.
-  CentredResult<T> run(const T* student, const T* teacher, T* e, T* u, const Stream (&ahead)[2],
+  CentredResult<T> run(const T* student, const T* teacher, T* e, T* u, const Stream (&ahead)[3],
                        Index row) const {
     const bool is_forward = teacher_share_ == 0, is_reverse = student_share_ == 0;
     const Pair<T> first = is_forward ? subtract(teacher, student, e, u, ahead[0], row)
                                      : subtract(student, teacher, e, u, ahead[0], row);
     const T inverse = 1 / first.first, mean = first.second * inverse;
     if (mean != mean) return {};  // The row has a NaN, or a class that only one side masks.
-    const Moments sums = is_forward   ? centre<kForward>(mean, e, u, ahead[1], row)
-                         : is_reverse ? centre<kReverse>(mean, e, u, ahead[1], row)
-                                      : centre<kMixed>(mean, e, u, ahead[1], row);
+    const Moments sums = is_forward   ? centre<kForward>(mean, e, u, ahead[1], ahead[2], row)
+                         : is_reverse ? centre<kReverse>(mean, e, u, ahead[1], ahead[2], row)
+                                      : centre<kMixed>(mean, e, u, ahead[1], ahead[2], row);
     const T loss = log1p_of(sums.excess * inverse), pull = sums.pull * inverse;
     const T widest = static_cast<T>(__builtin_sqrt(sums.largest_square));
     if (!(sums.variance * inverse <= kMostCancelling * loss)) return {};
@@ -126,11 +126,12 @@ class CentredDivergence {
 
   // Replaces d by u, or by its centred value for `mix`.
   template <Form kForm>
-  FX_PASS Moments centre(T mean, const T* e, T* d, const Stream ahead, Index row) const {
+  FX_PASS Moments centre(T mean, const T* e, T* d, const Stream ahead, const Stream out,
+                         Index row) const {
     const T per_logit = plan_.inverse_temperature, minus_mean = -mean * per_logit;
     Vec<T> variance = 0, largest = 0;
     const Pair<T> sums = span_.long_sum([&](auto at) FX_LAMBDA {
-      at.prefetch(ahead, row);
+      at.prefetch(ahead, row), at.prefetch(out, row);
       const auto x = fma(at.load(d), per_logit, minus_mean), own_e = at.load(e), square = x * x;
       variance = variance + at.fold(own_e * square);
       largest = max(largest, at.fold_max(square));

@@ -22,7 +22,7 @@ class DivergenceKernel {
   static constexpr T kLeastLoneTop = 1 / (kLoneTop - 0.05);
 
  public:
-  static Index group_rows(const Problem& problem) { return Mover::group_rows(problem); }
+  static Index group_rows(const Plan<T>& plan) { return Mover::group_rows(plan.problem); }
 
   static Index scratch_size(const Plan<T>& plan, Index rows) {
     return kPlanes * plane_size(plan.problem, rows) +
@@ -55,13 +55,14 @@ class DivergenceKernel {
       write_gradient(out);
       mover_.scatter(plan_.zero_derivatives ? Plane<T>{} : out, problem_.out);
     }
-    return group_.finish_with(loss_);
+    return group_.emit_losses(loss_);
   }
 
  private:
   void sum_wide_rows() {
     const Stream ahead[] = {mover_.look_ahead(problem_.logits),
-                            mover_.look_ahead(problem_.probabilities)};
+                            mover_.look_ahead(problem_.probabilities),
+                            mover_.look_here(problem_.out)};
     const SpanList all_rows = rows_;
     CentredResult<T> results[kMaxGroup];
     int others[kMaxGroup];
@@ -103,13 +104,13 @@ class DivergenceKernel {
     return round_up(rows * problem.classes, 16);
   }
   T* buffer(int which) const { return scratch_ + which * plane_size_; }
-  Plane<T> plane(int which) const { return mover_.plane_for(OutputMatrix{}, buffer(which)); }
+  Plane<T> plane(int which) const { return mover_.plane(buffer(which)); }
 
   Plane<const T> read(const InputMatrix& matrix, double cap, int which) const {
     Tile<T, Span> tile{mover_.span, rows_};
     tile.logits = mover_.gather(matrix, buffer(which));
-    tile.values = plane(which), tile.side = plane(kSlopes);
-    if (cap) apply_softcap(Softcap<T>(cap), tile);
+    tile.side = plane(kSlopes);
+    if (cap) apply_softcap(Softcap<T>(cap), tile, plane(which));
     return tile.logits;
   }
 
@@ -117,7 +118,7 @@ class DivergenceKernel {
     const Span span = mover_.span;
     Int<T> classes[kMaxGroup];
     for (const Index r : rows_) {
-      find_best(span, teacher_[r], teacher_max_ + r, classes + r);
+      find_best<T>(span, teacher_[r], teacher_max_ + r, classes + r);
       Span::put(student_max_ + r, span.largest(student_[r]));
       Span::put(at_top_ + r, span.pick(student_[r], span.per_row(classes + r)));
     }
@@ -132,8 +133,8 @@ class DivergenceKernel {
     const Stream streams[] = {mover_.look_ahead(problem_.logits),
                               mover_.look_ahead(problem_.probabilities)};
     for (const Index r : rows_) {
-      const T *const s = student_[r], *const t = teacher_[r];
-      T *const student_e = plane(kStudentExps)[r], *const teacher_e = plane(kTeacherExps)[r];
+      const auto s = student_[r], t = teacher_[r];
+      const auto student_e = plane(kStudentExps)[r], teacher_e = plane(kTeacherExps)[r];
       const auto student_max = span.per_row(student_max_ + r),
                  teacher_max = span.per_row(teacher_max_ + r);
       const auto top = exact_difference(span.per_row(at_top_ + r), teacher_max);
@@ -186,9 +187,8 @@ class DivergenceKernel {
     const Span span = mover_.span;
     const T per_logit = plan_.inverse_temperature;
     for (const Index r : rows_) {
-      const T *const s = student_[r], *const t = teacher_[r],
-                     *const student_e = plane(kStudentExps)[r];
-      T* const teacher_e = plane(kTeacherExps)[r];
+      const auto s = student_[r], t = teacher_[r];
+      const auto student_e = plane(kStudentExps)[r], teacher_e = plane(kTeacherExps)[r];
       const auto student_base = span.per_row(student_base_ + r),
                  teacher_base = span.per_row(teacher_base_ + r);
       const auto difference = span.per_row(difference_ + r), shift = span.per_row(shift_ + r);
@@ -215,8 +215,7 @@ class DivergenceKernel {
     const Span span = mover_.span;
     using Value = typename Span::Value;
     for (const Index r : rows_) {
-      const T *const e = plane(kStudentExps)[r], *const u = plane(kTeacherExps)[r],
-                     *const slopes = plane(kSlopes)[r];
+      const auto e = plane(kStudentExps)[r], u = plane(kTeacherExps)[r], slopes = plane(kSlopes)[r];
       const Value minus_pull = -span.per_row(pull_ + r), scale = span.per_row(group_.scale + r);
       const Value top_at =
           select(span.per_row(to_p_ + r) > kLeastLoneTop, Value(1), Value(kNoClass));
@@ -234,9 +233,9 @@ class DivergenceKernel {
         return select(at.load(e) == top_at, at_top, gradient(at)) * gain * scale;
       };
       if (problem_.softcap) {
-        span.write(out[r], e, [&](auto at) FX_LAMBDA { return scaled(at) * at.load(slopes); });
+        span.write(out[r], [&](auto at) FX_LAMBDA { return scaled(at) * at.load(slopes); });
       } else {
-        span.write(out[r], e, scaled);
+        span.write(out[r], scaled);
       }
     }
   }
