@@ -13,7 +13,7 @@ class EntropyKernel {
  public:
   static Index group_rows(const Plan<T>& plan) { return Mover::group_rows(plan.problem); }
 
-  static Index scratch_size(const Plan<T>& plan, Index rows) {
+  static Index scratch_size(const Plan<T>& plan, Index rows, int /*threads*/) {
     return rows * plan.problem.classes + Mover::staging_size(plan.problem.classes, rows);
   }
 
@@ -21,7 +21,7 @@ class EntropyKernel {
       : problem_(plan.problem),
         group_(plan),
         scratch_(scratch),
-        mover_(group_, problem_.classes, rows, scratch + rows * problem_.classes) {}
+        mover_(group_, problem_.classes, rows, scratch + rows * problem_.classes) { clear_rows(rows, rests_, terms_); }
 
   // Relative to the largest weight no sum overflows, and without that weight none loses the rest.
   double run(Index first, Index n) {
@@ -57,7 +57,7 @@ class EntropyKernel {
   RowGroup<T> group_;
   T* const scratch_;
   const Mover mover_;
-  alignas(64) typename RowGroup<T>::PerRow rests_{}, terms_{};
+  alignas(64) typename RowGroup<T>::PerRow rests_, terms_;
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

@@ -15,6 +15,12 @@ constexpr double kLoneTop = 1.95;
 template <class T>
 using PerRowVector = Vec<T, kRegisterBytes == 64 ? 2 : 4>;
 
+// Gives the lanes that no pass will write a value. Clearing whole columns would slow a tiny call.
+template <class... T>
+FX_INLINE void clear_rows(Index rows, T*... columns) {
+  for (Index r = 0; r < rows; r += 32) (__builtin_memset(columns + r, 0, 32 * sizeof(T)), ...);
+}
+
 template <class T>
 class RowGroup : public RowSet<T> {
  public:

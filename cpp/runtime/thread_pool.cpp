@@ -41,14 +41,17 @@ class Pool {
     next_ = 0;
     finished_ = 0;
     open_slots_ = offered;
-    for (int woken = workers_ - sleeping_; woken < offered; ++woken) notify(offer_);
+    to_wake_ = offered - (workers_ - sleeping_);
+    wake_one();
     work(0);
     const int joined = offered - open_slots_.exchange(0);
     const auto all_finished = [&] { return finished_ == joined; };
     if (!spin_until(all_finished)) {
       // Sleeping frees this core for a worker that was preempted on another.
       std::unique_lock lock(mutex_);
+      caller_sleeps_ = true;
       done_.wait(lock, all_finished);
+      caller_sleeps_ = false;
     }
     taken_ = false;
     return true;
@@ -69,6 +72,11 @@ class Pool {
       std::lock_guard lock(mutex_);
     }
     condition.notify_one();
+  }
+
+  // Waking a thread costs microseconds. So the caller wakes one, and each that wakes passes on to two.
+  void wake_one() {
+    if (open_slots_ > 0 && to_wake_ > 0 && to_wake_-- > 0) notify(offer_);
   }
 
   // Ranges shrink as the work runs out, so that the threads finish together.
@@ -94,9 +102,10 @@ class Pool {
       }
       int slot = open_slots_;
       if (slot == 0 || !open_slots_.compare_exchange_strong(slot, slot - 1)) continue;
+      wake_one(), wake_one();
       work(slot);
       ++finished_;
-      notify(done_);
+      if (caller_sleeps_) notify(done_);
     }
   }
 
@@ -105,7 +114,8 @@ class Pool {
   const Job* job_ = nullptr;
   alignas(64) std::atomic<std::int64_t> next_{0};
   alignas(64) std::atomic<int> open_slots_{0};
-  std::atomic<int> finished_{0}, sleeping_{0};
+  std::atomic<int> finished_{0}, sleeping_{0}, to_wake_{0};
+  std::atomic<bool> caller_sleeps_{false};
   std::mutex mutex_;
   std::condition_variable offer_, done_;
 };

@@ -115,17 +115,17 @@ struct RowSpan {
     return Vec<Int<T>>::load(kLane);
   }
 
-  template <class Body>
-  FX_INLINE void each(Body body) const {
+  // Calls `after_block` between blocks.
+  template <class Body, class AfterBlock = void (*)()>
+  FX_INLINE void each(Body body, AfterBlock after_block = [] {}) const {
     if (const Index left = classes & (kWidth<T> - 1)) {
       body(Edge{{classes - kWidth<T>}, lanes() >= static_cast<Int<T>>(kWidth<T> - left)});
     }
-    each_whole(body, 0);
-  }
-
-  template <class Body>
-  FX_INLINE void each_whole(Body body, Index at) const {
-    for (; at + kStep <= classes; at += kStep) body(Cursor<kParts>{at});
+    Index at = 0;
+    while (at + kStep <= classes) {
+      body(Cursor<kParts>{at});
+      if (__builtin_expect((at += kStep) % kBlock == 0, 0)) after_block();
+    }
     for (; at + kWidth<T> <= classes; at += kWidth<T>) body(Cursor<1>{at});
   }
 
@@ -133,22 +133,26 @@ struct RowSpan {
   FX_INLINE void write(T* to, Body body) const {
     // The ends are read first and stored last, so that the stores between them are aligned, and no
     // load in place has to wait for a store that it overlaps.
-    const Cursor<1> head{0}, tail{classes - kWidth<T>};
-    const Vec<T> first = body(head), last = body(tail);
-    each_whole([&](auto at) FX_LAMBDA { at.store(to, body(at), to); },
-               -reinterpret_cast<std::uintptr_t>(to) % kRegisterBytes / sizeof(T));
-    head.store(to, first, to), tail.store(to, last, to);
+    const Index tail = classes - kWidth<T>;
+    const Vec<T> first = body(Cursor<1>{0}), last = body(Cursor<1>{tail});
+    Index at = -reinterpret_cast<std::uintptr_t>(to) % kRegisterBytes / sizeof(T);
+    for (; at + kStep <= classes; at += kStep) body(Cursor<kParts>{at}).store(to + at);
+    for (; at < tail; at += kWidth<T>) body(Cursor<1>{at}).store(to + at);
+    first.store(to), last.store(to + tail);
   }
 
   template <class Body>
   FX_INLINE Pair<T> sum(Body body) const {
-    Vec<T> first = 0, second = 0;
+    Vec<T> first = 0, second = 0, earlier_first = 0, earlier_second = 0;
     each([&](auto cursor) FX_LAMBDA {
       const auto terms = body(cursor);
       first = first + cursor.fold(terms.first);
       second = second + cursor.fold(terms.second);
+    }, [&]() FX_LAMBDA {
+      earlier_first = earlier_first + first, earlier_second = earlier_second + second;
+      first = second = 0;
     });
-    return {fold_lanes(first, Add{}), fold_lanes(second, Add{})};
+    return {add_lanes(earlier_first + first), add_lanes(earlier_second + second)};
   }
 
   template <class Body>

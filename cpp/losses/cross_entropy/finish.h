@@ -13,7 +13,10 @@ class CrossEntropyRows : public RowGroup<T> {
 
  public:
   using Group::first, Group::rows, Group::padded_rows, Group::label, Group::scale, Group::counts;
-  using Group::Group;
+
+  CrossEntropyRows(const Plan<T>& plan, Index most_rows) : Group(plan) {
+    clear_rows(most_rows, sums.reference, sums.label_logit, sums.total, sums.rest, sums.mass, sums.gap, sums.spread, sums.low_mass, sums.top_mass);
+  }
 
   template <Index kSpanRows>
   SpanList open(Index first_row, Index n) {
@@ -49,7 +52,7 @@ class CrossEntropyRows : public RowGroup<T> {
     return this->emit_losses(loss_);
   }
 
-  alignas(64) Sums<T, kMaxGroup> sums{};  // for the kernel to fill in
+  alignas(64) Sums<T, kMaxGroup> sums;  // for the kernel to fill in
   PerRow log_total, to_p;
   PerRow factor, pivot_at, pivot;  // see write_gradient
   PerRow early_factor;             // see scale_early

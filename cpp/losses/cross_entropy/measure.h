@@ -54,13 +54,14 @@ FX_PASS void find_maxima(const Tile<T, Span>& given, T* max) {
 }
 
 template <class T, class Span>
-FX_PASS void sum_masses(const Plan<T>& plan, const Tile<T, Span>& given, const T* references,
+FX_PASS void sum_masses(const Plan<T>& plan, const Tile<T, Span>& given, const Stream ahead, const T* references,
                         T* masses, T* gaps) {
   const auto tile = given;
   tile.with_masses(plan, [&](auto mass) FX_LAMBDA {
     for (const Index r : tile.rows) {
       const auto reference = tile.span.per_row(references + r);
       const auto found = tile.span.sum([&](auto at) FX_LAMBDA {
+        at.prefetch(ahead, r);
         const auto a = mass(at, r);
         return pair(a, select(a == 0, 0, a * (reference - at.load(tile.logits[r]))));
       });
@@ -102,7 +103,6 @@ FX_PASS void exponentiate(const Plan<T>& plan, const Tile<T, Span>& given, const
     const auto found = tile.span.sum([&](auto at) FX_LAMBDA {
       at.prefetch(streams.logits, r);
       if (!kFromLabel || Span::kRows > 1 || streams.out.class_bytes) at.prefetch(streams.out, r);
-      if (!kFromLabel && streams.probabilities.class_bytes) at.prefetch(streams.probabilities, r);
       const auto shifted = at.load(tile.logits[r]) - reference;
       const auto e = exp.template operator()<kUnitIs1>(
           kFromLabel ? at.bounded(shifted, plan.ceilings, label) : shifted);

@@ -18,7 +18,7 @@ class TileKernel {
     return Mover::group_rows(plan.problem, plan.streams);
   }
 
-  static Index scratch_size(const Plan<T>& plan, Index rows) {
+  static Index scratch_size(const Plan<T>& plan, Index rows, int /*threads*/) {
     return planes(plan) * plane_size(plan.problem, rows) +
            Mover::staging_size(plan.problem.classes, rows);
   }
@@ -26,7 +26,7 @@ class TileKernel {
   TileKernel(const Plan<T>& plan, Index rows, T* scratch, int /*threads*/)
       : plan_(plan),
         problem_(plan.problem),
-        group_(plan),
+        group_(plan, rows),
         values_(scratch),
         probabilities_(values_ + plane_size(problem_, rows)),
         side_(probabilities_ + plan.has_probabilities * plane_size(problem_, rows)),
