@@ -16,8 +16,8 @@ from fused_xent import _backends
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT_TYPES = [np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64")]
 EXTRAS = ("logsumexp", "entropy", "prediction", "hessian")
-# One width for each way through the C++ kernels: lanes, a block, several blocks.
-WIDTHS = [3, 17, 131, 9001]
+# One width for each way through the C++ kernels: lanes, a band, a block, several blocks.
+WIDTHS = [3, 17, 37, 131, 9001]
 
 ENGINES = ["numpy", "numba"]
 if "cpp" in _backends.present():

@@ -31,7 +31,7 @@ def check_guarded(xent, logits, targets, order="C", gap=0, **options):
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_every_width_to_130(xent, dtype):
     for width in range(1, 131):
-        logits, labels = batch(32 + width % 2 * 3, width, dtype, seed=width)
+        logits, labels = batch(64 + width % 2 * 3, width, dtype, seed=width)
         labels[:2] = 0, width - 1
         check_guarded(xent, logits, labels, gap=width % 3)
         check_guarded(
@@ -44,7 +44,7 @@ def test_every_width_to_130(xent, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("block", [512, 1024, 2048, 4096, 8192])
+@pytest.mark.parametrize("block", [512, 1024, 2048, 4096, 8192, 32768])
 def test_widths_around_a_block_boundary(xent, dtype, block):
     for width in range(block - 1, block + 18):
         logits, _ = batch(3, width, dtype, seed=width)
@@ -54,7 +54,7 @@ def test_widths_around_a_block_boundary(xent, dtype, block):
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("width", [2, 5, 70])
 def test_row_counts_around_vector_and_group_boundaries(xent, order, width):
-    for rows in [*range(1, 35), 255, 256, 257, 1023, 1024, 1025, 2049]:
+    for rows in [*range(1, 35), 63, 64, 65, 511, 512, 513, 1023, 1024, 1025, 2049]:
         logits, labels = batch(rows, width, seed=rows)
         check_guarded(xent, np.asarray(logits, order=order), labels, order, gap=rows % 2)
 

@@ -77,8 +77,8 @@ def test_concurrent_callers(xent):
     wanted = [check(xent, *problem) for problem in problems]
     with ThreadPoolExecutor(6) as pool:
         for i, got in enumerate(pool.map(lambda problem: xent(*problem), problems * 6)):
-            assert_same_bits(got.loss, wanted[i % 4].loss)
-            assert_same_bits(got.grad, wanted[i % 4].grad)
+            assert_same_bits(got.loss, wanted[i % len(WIDTHS)].loss)
+            assert_same_bits(got.grad, wanted[i % len(WIDTHS)].grad)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")

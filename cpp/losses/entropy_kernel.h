@@ -21,7 +21,9 @@ class EntropyKernel {
       : problem_(plan.problem),
         group_(plan),
         scratch_(scratch),
-        mover_(group_, problem_.classes, rows, scratch + rows * problem_.classes) { clear_rows(rows, rests_, terms_); }
+        mover_(group_, problem_.classes, rows, scratch + rows * problem_.classes) {
+    clear_rows(rows, rests_, terms_);
+  }
 
   // Relative to the largest weight no sum overflows, and without that weight none loses the rest.
   double run(Index first, Index n) {

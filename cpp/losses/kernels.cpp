@@ -26,7 +26,8 @@ double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
   const Index rows = Kernel::group_rows(plan), groups = divide_up(problem.rows, rows);
   threads = static_cast<int>(lesser(threads, groups));
   // A page between the threads' scratch keeps the hardware's prefetcher from stealing lines.
-  const Index scratch_size = round_up(Kernel::scratch_size(plan, rows, threads_per_row), 16) + 4096 / sizeof(T);
+  const Index scratch_size =
+      round_up(Kernel::scratch_size(plan, rows, threads_per_row), 16) + 4096 / sizeof(T);
   const Buffer<T> scratch(threads * scratch_size);
   const Buffer<double> losses(groups);
   const Index cost = rows * (problem.classes + kRowCost);

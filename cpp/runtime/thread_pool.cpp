@@ -74,7 +74,8 @@ class Pool {
     condition.notify_one();
   }
 
-  // Waking a thread costs microseconds. So the caller wakes one, and each that wakes passes on to two.
+  // Waking a thread costs microseconds. So the caller wakes one, and each that wakes passes on to
+  // two.
   void wake_one() {
     if (open_slots_ > 0 && to_wake_ > 0 && to_wake_-- > 0) notify(offer_);
   }

@@ -144,14 +144,16 @@ struct RowSpan {
   template <class Body>
   FX_INLINE Pair<T> sum(Body body) const {
     Vec<T> first = 0, second = 0, earlier_first = 0, earlier_second = 0;
-    each([&](auto cursor) FX_LAMBDA {
-      const auto terms = body(cursor);
-      first = first + cursor.fold(terms.first);
-      second = second + cursor.fold(terms.second);
-    }, [&]() FX_LAMBDA {
-      earlier_first = earlier_first + first, earlier_second = earlier_second + second;
-      first = second = 0;
-    });
+    each(
+        [&](auto cursor) FX_LAMBDA {
+          const auto terms = body(cursor);
+          first = first + cursor.fold(terms.first);
+          second = second + cursor.fold(terms.second);
+        },
+        [&]() FX_LAMBDA {
+          earlier_first = earlier_first + first, earlier_second = earlier_second + second;
+          first = second = 0;
+        });
     return {add_lanes(earlier_first + first), add_lanes(earlier_second + second)};
   }
 

@@ -90,7 +90,7 @@ class Trial {
     const long kind = seed_ % 16;
     const long classes = kind < 11   ? 1 + seed_ / 16 * 11 % 143 + kind
                          : kind < 13 ? pick(1, 9)
-                                     : pick(144, kind == 15 ? 40000 : 9000);
+                                     : pick(144, kind == 15 ? 50000 : 9000);
     const long rows = kind < 11    ? pick(1, 70)
                       : kind == 11 ? 64 * pick(1, 5)
                       : kind == 12 ? pick(1, 12000)
@@ -109,7 +109,7 @@ class Trial {
     Problem problem;
     problem.rows = rows, problem.classes = classes, problem.threads = static_cast<int>(pick(1, 4));
     problem.logits = logits, problem.out = out;
-    problem.logsumexp = lse.data();
+    if (chance()) problem.logsumexp = lse.data();
     const bool has_loss = pick(0, 7), soft = has_loss && chance();
     if (has_loss) {
       choose_options(problem);
@@ -119,7 +119,8 @@ class Trial {
       if (chance()) problem.class_weight = weight.data();
       if (chance()) problem.row_weight = {row_weight.data(), Type::float64};
       if (chance() && !problem.softcap) problem.hessian = hessian;
-      if (chance()) problem.entropy = entropy.data(), problem.prediction = prediction.data();
+      if (!pick(0, 4)) problem.entropy = entropy.data();
+      if (chance()) problem.prediction = prediction.data();
       problem.row_loss = losses.data();
     } else {
       problem.output = pick(0, 1) ? Output::softmax : Output::log_softmax;
@@ -148,7 +149,7 @@ class Trial {
     if (has_loss) expect("loss", loss, total / 4, 1);
     for (long r = 0; r < rows; ++r) {
       const RowTruth& truth = truths[r];
-      expect("logsumexp", column(lse, r), truth.logsumexp, 1);
+      if (problem.logsumexp) expect("logsumexp", column(lse, r), truth.logsumexp, 1);
       if (has_loss) expect("row loss", column(losses, r), truth.loss, 1);
       if (problem.entropy) expect("entropy", column(entropy, r), truth.entropy, 1);
       if (problem.prediction) expect("prediction", prediction[r] == truth.prediction, 1, 0);

@@ -15,7 +15,8 @@ class CrossEntropyRows : public RowGroup<T> {
   using Group::first, Group::rows, Group::padded_rows, Group::label, Group::scale, Group::counts;
 
   CrossEntropyRows(const Plan<T>& plan, Index most_rows) : Group(plan) {
-    clear_rows(most_rows, sums.reference, sums.label_logit, sums.total, sums.rest, sums.mass, sums.gap, sums.spread, sums.low_mass, sums.top_mass);
+    clear_rows(most_rows, sums.reference, sums.label_logit, sums.total, sums.rest, sums.mass,
+               sums.gap, sums.spread, sums.low_mass, sums.top_mass);
   }
 
   template <Index kSpanRows>

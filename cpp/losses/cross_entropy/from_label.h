@@ -47,7 +47,8 @@ FX_INLINE bool measure_from_label(const Plan<T>& plan, const Tile<T, Span>& tile
   const bool sums_masses = plan.has_mass && !has_even_mass;
   const auto measure = [&](T* picked) {
     const LabelsApart<T> labels{rows.label, picked};
-    if (sums_masses) sum_masses(plan, tile, streams.probabilities, sums.reference, sums.mass, sums.gap);
+    if (sums_masses)
+      sum_masses(plan, tile, streams.probabilities, sums.reference, sums.mass, sums.gap);
     if (!has_even_mass) return exponentiate<Also::nothing>(plan, tile, streams, labels, sums);
     for (const Index r : tile.rows) Span::put(sums.mass + r, plan.share * tile.span.classes);
     exponentiate<Also::gap>(plan, tile, streams, labels, sums);

@@ -41,7 +41,8 @@ FX_INLINE void measure_from_top(const Plan<T>& plan, Tile<T, Span>& tile, const 
                                 Sums<T, kRows>& sums, T top_so_far = kLowest<T>) {
   const bool is_measured = plan.problem.statistics;
   if (!is_measured) find_maxima(tile, sums.reference);
-  if (!is_measured && plan.has_mass) sum_masses(plan, tile, streams.probabilities, sums.reference, sums.mass, sums.gap);
+  if (!is_measured && plan.has_mass)
+    sum_masses(plan, tile, streams.probabilities, sums.reference, sums.mass, sums.gap);
   plan.problem.entropy ? exponentiate<Also::spread>(plan, tile, streams, nullptr, sums)
                        : exponentiate<Also::nothing>(plan, tile, streams, nullptr, sums);
   if (is_measured) return;

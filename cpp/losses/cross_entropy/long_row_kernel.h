@@ -33,7 +33,8 @@ class LongRowKernel {
   static Index group_rows(const Plan<T>&) { return 1; }
 
   static Index scratch_size(const Plan<T>& plan, Index, int threads) {
-    return block_space(plan) + threads * kBuffers * buffer_size(plan) + exp_space(plan) + (keeps_slopes(plan) ? plan.problem.classes : 0);
+    return block_space(plan) + threads * kBuffers * buffer_size(plan) + exp_space(plan) +
+           (keeps_slopes(plan) ? plan.problem.classes : 0);
   }
 
   // `threads` share each row.
@@ -86,7 +87,8 @@ class LongRowKernel {
   static Index block_size(const Plan<T>& plan) {
     const Index classes = plan.problem.classes;
     if (!plan.streams) return Span::kBlock;
-    return round_up(divide_up(classes, round_up(divide_up(classes, kStreamedBlock), 2)), Span::kStep);
+    return round_up(divide_up(classes, round_up(divide_up(classes, kStreamedBlock), 2)),
+                    Span::kStep);
   }
   // The last block takes a remainder that is shorter than a register.
   static Index blocks_in(const Plan<T>& plan) {
@@ -113,7 +115,9 @@ class LongRowKernel {
             begin};
   }
 
-  FX_INLINE T* buffer(int slot, int which) const { return buffers_ + (slot * kBuffers + which) * buffer_size_; }
+  FX_INLINE T* buffer(int slot, int which) const {
+    return buffers_ + (slot * kBuffers + which) * buffer_size_;
+  }
 
   // What must last from the first sweep to the second lies in the row's scratch.
   FX_INLINE Tile<T, Span> tile_for(Index b, const RowMover<T>& mover, int slot) const {
@@ -121,11 +125,11 @@ class LongRowKernel {
     Tile<T, Span> tile{mover.span, rows_, problem_.first_class + begin};
     if (plan_.has_probabilities)
       tile.probabilities = mover.gather(problem_.probabilities, buffer(slot, kProbabilities));
-    tile.exps =
-        plan_.keeps_exps ? mover.plane_for(problem_.out, exps_ + begin) : mover.plane(buffer(slot, kExps));
+    tile.exps = plan_.keeps_exps ? mover.plane_for(problem_.out, exps_ + begin)
+                                 : mover.plane(buffer(slot, kExps));
     tile.out = mover.plane_for(problem_.out, buffer(slot, kValues));
-    tile.side =
-        mover.plane_for(problem_.hessian, keeps_slopes(plan_) ? slopes_ + begin : buffer(slot, kSide));
+    tile.side = mover.plane_for(problem_.hessian,
+                                keeps_slopes(plan_) ? slopes_ + begin : buffer(slot, kSide));
     return tile;
   }
 

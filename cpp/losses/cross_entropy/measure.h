@@ -54,8 +54,8 @@ FX_PASS void find_maxima(const Tile<T, Span>& given, T* max) {
 }
 
 template <class T, class Span>
-FX_PASS void sum_masses(const Plan<T>& plan, const Tile<T, Span>& given, const Stream ahead, const T* references,
-                        T* masses, T* gaps) {
+FX_PASS void sum_masses(const Plan<T>& plan, const Tile<T, Span>& given, const Stream ahead,
+                        const T* references, T* masses, T* gaps) {
   const auto tile = given;
   tile.with_masses(plan, [&](auto mass) FX_LAMBDA {
     for (const Index r : tile.rows) {

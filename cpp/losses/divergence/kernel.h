@@ -37,7 +37,9 @@ class DivergenceKernel {
         scratch_(scratch),
         plane_size_(plane_size(problem_, rows)),
         mover_(group_, problem_.classes, rows, scratch + kPlanes * plane_size_) {
- clear_rows(rows, student_max_, teacher_max_, at_top_, to_p_, to_t_, shift_, loss_, pull_, gain_); }
+    clear_rows(rows, student_max_, teacher_max_, at_top_, to_p_, to_t_, shift_, loss_, pull_,
+               gain_);
+  }
 
   // Returns the sum of the rows' losses.
   double run(Index first, Index n) {
@@ -253,8 +255,7 @@ class DivergenceKernel {
   // `at_top_` is the student's logit at the teacher's top class, and `to_gain_` turns the student's
   // exponentials into ones that are 1 there. `to_p_`, `to_t_` and `shift_` first hold sums.
   alignas(64) PerRow student_max_, teacher_max_, at_top_, to_gain_, to_p_, to_t_;
-  PerRow student_base_, teacher_base_, difference_, lost_, shift_, loss_, pull_,
-      gain_;
+  PerRow student_base_, teacher_base_, difference_, lost_, shift_, loss_, pull_, gain_;
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

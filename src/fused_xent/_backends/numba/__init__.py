@@ -113,12 +113,16 @@ def _is_common(problem: Problem) -> bool:
 
 def _uses_only(given: Problem | CrossEntropy, served: frozenset[str]) -> bool:
     """Whether every other field has its default."""
-    for field in dataclasses.fields(given):
-        if field.name not in served:
-            value = getattr(given, field.name)
-            if value is not None if field.default is None else value != field.default:
-                return False
+    for name, default in _other_fields(type(given), served):
+        value = getattr(given, name)
+        if value is not None if default is None else value != default:
+            return False
     return True
+
+
+@functools.cache
+def _other_fields(kind: type, served: frozenset[str]) -> list[tuple[str, object]]:
+    return [(f.name, f.default) for f in dataclasses.fields(kind) if f.name not in served]
 
 
 def _evaluate_common(problem: Problem) -> float | None:
@@ -143,6 +147,7 @@ def _evaluate_common(problem: Problem) -> float | None:
     tasks, losses = new_task(labelled.TASK, problem), np.empty(rows)
     task = tasks[0]
     task["scale"] = problem.grad_scale / divisor / problem.loss.temperature
+    task["tile_rows"] = labelled.tile_rows(classes)
     task["labels"], task["ignored"] = address_of(labels), ignored
     task["weights"], task["losses"] = address_of(weights), address_of(losses)
     run = functools.partial(labelled.run_rows, tasks, describe(task, problem, "logits", "out"))

@@ -1,10 +1,21 @@
-"""Loops that vectorise, over floats or doubles: the maximum, exp, the softcap and exact sums."""
+"""Vectorised loops over floats or doubles: the maximum, exp, the softcap and exact sums."""
 
 import math
 from typing import Any, Final
 
 import numpy as np
 
+from fused_xent._backends.numba.lanes import (
+    Lanes,
+    add_lanes,
+    fma,
+    lane_count,
+    largest_lane,
+    load_lanes,
+    maximum,
+    power_of_two,
+    store_lanes,
+)
 from fused_xent._backends.numba.primitives import (
     F64,
     Pointer,
@@ -18,28 +29,19 @@ from fused_xent._backends.numba.primitives import (
 
 
 @compiled()
-def _ordered(bits: int) -> int:
-    """Maps a double's bits to an integer of the same order, and back."""
-    return bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)
+def largest(values: Pointer, n: int) -> float:
+    """A NaN may or may not show."""
+    width = lane_count(values)
+    top = load_lanes(values, 0, n, -np.inf)
+    for i in range(width, n, width):
+        top = maximum(load_lanes(values, i, n, -np.inf), top)
+    return np.float64(largest_lane(top))
 
 
 @compiled()
-def _ordered_float(bits: Any) -> Any:
-    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
-
-
-@compiled()
-def largest(values: Pointer, n: int) -> Any:
-    """A NaN may or may not show. A maximum of integers vectorises; one of floats does not."""
-    if isinstance(values[0], np.float32):
-        narrow = np.int32(-(2**31))
-        for i in range(n):
-            narrow = max(narrow, _ordered_float(np.int32(bits_of_float(np.float32(values[i])))))
-        return float(float_of_bits(np.uint32(_ordered_float(narrow))))
-    top = _ordered(bits_of_double(np.float64(values[0])))
-    for i in range(n):
-        top = max(top, _ordered(bits_of_double(np.float64(values[i]))))
-    return double_of_bits(_ordered(top))
+def multiply(values: Pointer, n: int, factor: float, products: Pointer) -> None:
+    for i in range(0, n, lane_count(values)):
+        store_lanes(products, i, n, load_lanes(values, i, n, 0) * factor)
 
 
 # Taylor series of exp and of 2^x, highest power first.
@@ -48,74 +50,63 @@ _EXP2: Final = tuple(math.log(2) ** k / math.factorial(k) for k in range(7, -1, 
 _LOG2_E: Final = 1 / math.log(2)
 # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
 _ROUND: Final = 1.5 * 2.0**52 + 1023
-_ROUND_FLOAT: Final = np.float32(1.5 * 2.0**23 + 127)
-_EXP2_FLOAT: Final = tuple(map(np.float32, _EXP2[1:]))
+_ROUND_FLOAT: Final = 1.5 * 2.0**23 + 127
+_EXP2_FLOAT: Final = _EXP2[1:]
+# The series of atanh(s) / s in s^2, likewise.
+_ATANH: Final = tuple(1 / k for k in range(19, 0, -2))
 # tanh(u) / u is the ratio of these polynomials in u^2, to 1e-16 for |u| < 1.
 _TANH_ABOVE: Final = tuple(k / 34459425 for k in (1, 990, 135135, 4729725, 34459425))
 _TANH_BELOW: Final = tuple(k / 34459425 for k in (45, 13860, 945945, 16216200, 34459425))
 
 
-@compiled(fastmath={"contract"})
-def _scaled_series(x: float, coefficients: Any, rounded: float) -> Any:
-    """In pairs of terms, which halves the chain of dependent steps."""
-    series = coefficients[0] * x + coefficients[1]
-    for k in range(2, len(coefficients), 2):
-        series = series * (x * x) + (coefficients[k] * x + coefficients[k + 1])
-    return series * double_of_bits(bits_of_double(rounded) << 52)
+@compiled()
+def _scaled_series(x: Lanes, coefficients: Any, rounded: Lanes) -> Lanes:
+    """Terms go in pairs, which halves the chain of dependent steps."""
+    odd, square = len(coefficients) % 2, x * x
+    series = fma(x, coefficients[0], coefficients[1])
+    if odd:
+        series = fma(series, x, coefficients[2])
+    for k in range(2 + odd, len(coefficients), 2):
+        series = fma(series, square, fma(x, coefficients[k], coefficients[k + 1]))
+    return series * power_of_two(rounded)
 
 
-@compiled(fastmath={"contract"})
-def exponentiate(values: Pointer, n: int, top: float, unit: Record, code: int) -> None:
-    """Replace each x <= top with exp((x - top) / unit), or 0 if that is subnormal.
+@compiled()
+def exponentiate(x: Pointer, n: int, top: float, unit: Record, code: int, e: Pointer) -> None:
+    """Write exp((x - top) / unit) for each x <= top, or 0 if that is subnormal. `e` may be `x`.
 
     The relative error is 3e-7 for float32 values. For doubles it is 5e-16 if their storage `code`
     is float64, and else 1e-8. `unit` holds its own inverse, and ln 2 times itself in two parts.
     """
     inverse, high, low = unit.inverse, unit.high, unit.low
-    floor, rate = -1023 * (high + low), inverse * _LOG2_E
-    if isinstance(values[0], np.float32):
-        _exponentiate_floats(values, n, top, unit)
-    elif code == F64:
-        for i in range(n):
-            x = floor if values[i] - top < floor else values[i] - top
-            rounded = x * rate + _ROUND
-            power = rounded - _ROUND
-            values[i] = _scaled_series((x - power * high - power * low) * inverse, _EXP, rounded)
-    else:
-        for i in range(n):
-            x = (values[i] - top) * rate
-            x = -1023.0 if x < -1023.0 else x
-            rounded = x + _ROUND
-            values[i] = _scaled_series(x - (rounded - _ROUND), _EXP2, rounded)
+    floor, rate, rounding = -1023 * (high + low), inverse * _LOG2_E, _ROUND
+    if isinstance(x[0], np.float32):
+        # Multiples of the period's first part must be exact, even without an FMA.
+        short = float_of_bits(np.uint32(bits_of_float(np.float32(high)) & 0xFFFFF000))
+        floor, rounding, high, low = -127 * (high + low), _ROUND_FLOAT, short, high - short + low
+    for i in range(0, n, lane_count(x)):
+        shifted = maximum(floor, load_lanes(x, i, n, top) - top)
+        rounded = fma(shifted, rate, rounding)
+        power = rounded - rounding
+        rest = fma(power, -low, fma(power, -high, shifted))
+        if isinstance(x[0], np.float32):
+            store_lanes(e, i, n, _scaled_series(rest * rate, _EXP2_FLOAT, rounded))
+        elif code == F64:
+            store_lanes(e, i, n, _scaled_series(rest * inverse, _EXP, rounded))
+        else:
+            store_lanes(e, i, n, _scaled_series(rest * rate, _EXP2, rounded))
 
 
-@compiled(fastmath={"contract"})
-def _exponentiate_floats(values: Pointer, n: int, top: float, unit: Record) -> None:
-    """The period has a short first part, whose multiples are exact even without an FMA."""
-    rate = unit.inverse * _LOG2_E
-    floor = np.float32(-127 * (unit.high + unit.low))
-    shift = np.float32(top)
-    high = float_of_bits(np.uint32(bits_of_float(np.float32(unit.high)) & 0xFFFFF000))
-    low, narrow_rate = np.float32(unit.high - high + unit.low), np.float32(rate)
-
-    def exp(value: Any) -> Any:
-        x = np.float32(value) - shift  # Numba compiles this for doubles too, and never runs it.
-        x = floor if x < floor else x
-        rounded = x * narrow_rate + _ROUND_FLOAT
-        power = rounded - _ROUND_FLOAT
-        f = (x - power * high - power * low) * narrow_rate
-        series = _EXP2_FLOAT[0]
-        for coefficient in _EXP2_FLOAT[1:]:
-            series = series * f + coefficient
-        return series * float_of_bits(np.uint32(bits_of_float(rounded) << 23))
-
-    # LLVM does not interleave this loop, so it gets three independent chains by hand.
-    third = n // 24 * 8
-    for i in range(third):
-        j, k = i + third, i + 2 * third
-        values[i], values[j], values[k] = exp(values[i]), exp(values[j]), exp(values[k])
-    for i in range(3 * third, n):
-        values[i] = exp(values[i])
+@compiled()
+def log1p(x: float) -> float:
+    """For finite x >= 0, to 1e-15. It has no call and no branch, so a loop over it vectorises."""
+    exponent = (bits_of_double((1 + x) * math.sqrt(2)) >> 52) - 1023
+    f = (1 + x) * double_of_bits(1023 - exponent << 52) - 1 if exponent else x
+    s = f / (2 + f)
+    series = 0.0
+    for coefficient in _ATANH:
+        series = series * (s * s) + coefficient
+    return float(np.int32(exponent)) * math.log(2) + 2 * s * series
 
 
 @compiled(fastmath={"contract"})
@@ -125,7 +116,7 @@ def apply_softcap(z: Pointer, slopes: Pointer, n: int, cap: float, half: Record,
     one, size, inverse_cap = real(1), real(cap), real(1 / cap)
     for c in range(n):
         slopes[c] = -abs(z[c])
-    exponentiate(slopes, n, 0.0, half, code)
+    exponentiate(slopes, n, 0.0, half, code, slopes)
 
     def cap_one(x: Any, decay: Any) -> tuple[Any, Any]:
         square = (x * inverse_cap) * (x * inverse_cap)
@@ -145,7 +136,7 @@ def apply_softcap(z: Pointer, slopes: Pointer, n: int, cap: float, half: Record,
         is_masked = abs(x) == real(np.inf)
         return x if is_masked else capped, one if is_masked else slope
 
-    # As in `_exponentiate_floats`, independent chains hide the latency.
+    # LLVM does not interleave this loop, so it gets two independent chains by hand.
     middle = n // 16 * 8
     for c in range(middle):
         first, second = cap_one(z[c], slopes[c]), cap_one(z[middle + c], slopes[middle + c])
@@ -154,20 +145,16 @@ def apply_softcap(z: Pointer, slopes: Pointer, n: int, cap: float, half: Record,
         z[c], slopes[c] = cap_one(z[c], slopes[c])
 
 
-@compiled(fastmath={"reassoc"})
-def _plain_sum(values: Pointer, begin: int, end: int) -> float:
-    found = type(values[0])(0)
-    for i in range(begin, end):
-        found += values[i]
-    return float(found)
-
-
 @compiled()
 def total(values: Pointer, n: int) -> float:
-    """Short vectorised sums, added up with compensation."""
+    """Sums of 32 vectors, added up with compensation."""
+    width = lane_count(values)
     found = lost = 0.0
-    for begin in range(0, n, 256):
-        part = _plain_sum(values, begin, min(n, begin + 256))
+    for begin in range(0, n, 32 * width):
+        lanes = load_lanes(values, begin, n, 0)
+        for i in range(begin + width, min(n, begin + 32 * width), width):
+            lanes = lanes + load_lanes(values, i, n, 0)
+        part = np.float64(add_lanes(lanes))
         following = found + part
         taken = following - found
         lost += (found - (following - taken)) + (part - taken)

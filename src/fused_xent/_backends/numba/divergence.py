@@ -87,7 +87,7 @@ def _exponentials(task: Record, z: Pointer, e: Pointer) -> tuple[float, float]:
     n, top = task.classes, largest(z, task.classes)
     for c in range(n):
         e[c] = z[c]
-    exponentiate(e, n, top, task.temperature, F64)
+    exponentiate(e, n, top, task.temperature, F64, e)
     return top, total(e, n)
 
 

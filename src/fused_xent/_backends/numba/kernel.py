@@ -149,7 +149,7 @@ def _measure(task: Record, label: int, scratch: _Scratch, found: Record) -> None
     if task.entropy or task.is_log_softmax:
         for c in range(n):
             terms[c] = z[c]
-    exponentiate(z, n, found.max, task.temperature, task.logits.code)
+    exponentiate(z, n, found.max, task.temperature, task.logits.code, z)
     found.rest = total(z, n) - 1
     # A top class that is alone is kept out of the sums, in which the others would be lost.
     if 0 <= found.rest < 1:
@@ -247,7 +247,7 @@ def _run_stages(
     if _has_masses(task):
         _fill_masses(task, a)
     if task.statistics:
-        exponentiate(z, n, found.max, task.temperature, task.logits.code)
+        exponentiate(z, n, found.max, task.temperature, task.logits.code, z)
     else:
         _measure(task, label, scratch, found)
     finished = _finish(task, label, found)

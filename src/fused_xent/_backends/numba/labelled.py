@@ -4,18 +4,24 @@ It computes in the logits' own type, on tiles of several rows. Short rows lie ac
 every loop has many independent elements and vectorises.
 """
 
-import math
 from typing import Final, NamedTuple
 
 import numpy as np
 
-from fused_xent._backends.numba.arithmetic import apply_softcap, exponentiate, largest, total
+from fused_xent._backends.numba.arithmetic import (
+    apply_softcap,
+    exponentiate,
+    largest,
+    log1p,
+    multiply,
+    total,
+)
 from fused_xent._backends.numba.primitives import (
-    F64,
     MATRIX,
     UNIT,
     Pointer,
     Record,
+    advance,
     compiled,
     copy,
     doubles,
@@ -37,12 +43,13 @@ SERVED_OPTIONS: Final = frozenset({"ignore_index", "temperature", "softcap"})
 TASK: Final = np.dtype(
     [(name, UNIT) for name in ("temperature", "half_softcap")]
     + [(name, "f8") for name in ("softcap", "scale")]
-    + [(name, "i8") for name in ("classes", "labels", "ignored", "weights", "losses")]
+    + [(name, "i8") for name in ("classes", "tile_rows", "labels", "ignored", "weights", "losses")]
     + [(name, MATRIX) for name in ("logits", "out")]
 )
 # Up to here, transposing rows costs less than the ends of their loops.
-_MOST_SHORT_CLASSES: Final = 48
-_SHORT_ROWS: Final = 128
+_MOST_SHORT_CLASSES: Final = 15
+_MOST_ROWS: Final = 128
+_TILE_ELEMENTS: Final = 4096
 # A larger factor may not fit a float32, so it multiplies the row's finished gradient, as a double.
 _MOST_SCALE: Final = 2.0**120
 
@@ -52,9 +59,21 @@ class _Rows(NamedTuple):
     step: int
 
 
+class _Columns(NamedTuple):
+    """Doubles for each row of a tile. `_finish` turns the last two into its coefficients."""
+
+    gap: Pointer  # the maximum less the label's logit
+    others: Pointer  # the sum of the exponentials without the label's, and then their factor
+    own: Pointer  # the label's exponential, and then its gradient
+
+
+def tile_rows(classes: int) -> int:
+    return max(1, min(_MOST_ROWS, _TILE_ELEMENTS // classes))
+
+
 def scratch_size(classes: int) -> int:
-    """A thread needs a tile, its slopes, and three numbers for each of its rows."""
-    return (2 * classes + 3) * (_SHORT_ROWS if classes <= _MOST_SHORT_CLASSES else 1) + 32
+    """A thread needs its columns, a tile, the tile's slopes, and two numbers for each row."""
+    return 6 * _MOST_ROWS + (2 * classes + 2) * tile_rows(classes)
 
 
 @entry_point
@@ -74,42 +93,50 @@ def _counts(task: Record, row: int) -> bool:
 
 
 @compiled()
-def _weight(task: Record, row: int) -> float:
-    return float(doubles(task.weights)[row]) if task.weights else 1.0
+def _class_of(task: Record, row: int) -> int:
+    """Any class will do for an ignored row."""
+    return int(int64s(task.labels)[row]) if _counts(task, row) else 0
 
 
 @compiled()
-def _apply_huge_scale(task: Record, row: int, out: Pointer, start: int) -> None:
-    scale = _weight(task, row) * task.scale
-    for c in range(task.classes if abs(scale) > _MOST_SCALE else 0):
-        out[start + c * task.out.step] *= scale
+def _finish(task: Record, first: int, rows: int, columns: _Columns) -> None:
+    """Store the rows' losses. A confident row's others do not vanish in a sum with the label."""
+    losses, weights = doubles(task.losses + 8 * first), doubles(task.weights + 8 * first)
+    has_weights, inverse, common_scale = task.weights != 0, task.temperature.inverse, task.scale
+    for r in range(rows):
+        rest = columns.others[r] + (columns.own[r] - 1)
+        losses[r] = log1p(rest) + (rest - rest)
+    for r in range(rows):
+        weight, others = weights[r] if has_weights else 1.0, columns.others[r]
+        losses[r] = weight * (losses[r] + (columns.gap[r] * inverse if weight else 0))
+        scale = weight * common_scale
+        factor = (1 if abs(scale) > _MOST_SCALE else scale) / (others + columns.own[r])
+        columns.others[r], columns.own[r] = factor, -others * factor
 
 
 @compiled()
-def _finish(task: Record, row: int, gap: float, e: float, others: float) -> tuple[float, float]:
-    """Store the row's loss. Return the factor of its exponentials, and its label's gradient.
-
-    `gap` is the maximum less the label's logit, `e` the label's exponential, and `others` the sum
-    of the rest, in which those of a confident row do not vanish.
-    """
-    weight, whole = _weight(task, row), others + e
-    # This is faster than log1p, and as good if the storage is narrower than a double.
-    rest = others + (e - 1)
-    log_total = math.log1p(rest) if task.logits.code == F64 or rest < 1e-7 else math.log(whole)
-    loss = weight * (log_total + (gap * task.temperature.inverse if weight else 0))
-    doubles(task.losses)[row] = loss if _counts(task, row) else 0
-    scale = weight * task.scale
-    factor = (1 if abs(scale) > _MOST_SCALE else scale) / whole
-    return factor, -others * factor
+def _mend_rows(task: Record, first: int, rows: int, out: _Rows) -> None:
+    """Zero the ignored rows, and apply the scales that `_finish` left out."""
+    classes = task.classes if task.out.address else 0
+    for r in range(rows):
+        if not _counts(task, first + r):
+            doubles(task.losses)[first + r] = 0
+            for c in range(classes):
+                out.start[r * out.step + c * task.out.step] = 0
+        elif task.weights:
+            scale = doubles(task.weights)[first + r] * task.scale
+            for c in range(classes if abs(scale) > _MOST_SCALE else 0):
+                out.start[r * out.step + c * task.out.step] *= scale
 
 
 @compiled()
-def _run_short(task: Record, first: int, rows: int, x: _Rows, out: _Rows, memory: Array) -> None:
+def _run_short(
+    task: Record, first: int, rows: int, x: _Rows, out: _Rows, columns: _Columns, memory: Array
+) -> None:
     """Class c of row r lies at c * lanes + r. Rows beyond `rows` only fill up a vector."""
-    n, labels, lanes = task.classes, int64s(task.labels + 8 * first), (rows + 31) // 32 * 32
+    n, lanes = task.classes, (rows + 31) // 32 * 32
     z, slopes = pointer_into(memory, 0), pointer_into(memory, n * lanes)
     tops, sums = pointer_into(memory, 2 * n * lanes), pointer_into(memory, (2 * n + 1) * lanes)
-    at_label = pointer_into(memory, (2 * n + 2) * lanes)
     x_step, out_step = task.logits.step, task.out.step
     for c in range(n):
         for r in range(rows):
@@ -127,75 +154,72 @@ def _run_short(task: Record, first: int, rows: int, x: _Rows, out: _Rows, memory
         for r in range(lanes):
             z[c * lanes + r] -= tops[r]
     for r in range(rows):
-        tops[r] = z[_class_of(task, labels[r]) * lanes + r]
-    exponentiate(z, n * lanes, 0.0, task.temperature, task.logits.code)
+        columns.gap[r] = -z[_class_of(task, first + r) * lanes + r]
+    exponentiate(z, n * lanes, 0.0, task.temperature, task.logits.code, z)
     for r in range(rows):
-        own = _class_of(task, labels[r]) * lanes + r
-        at_label[r], z[own] = z[own], 0
+        own = _class_of(task, first + r) * lanes + r
+        columns.own[r], z[own] = z[own], 0
     for c in range(n):
         for r in range(lanes):
             sums[r] += z[c * lanes + r]
     for r in range(rows):
-        sums[r], at_label[r] = _finish(
-            task, first + r, -np.float64(tops[r]), np.float64(at_label[r]), np.float64(sums[r])
-        )
+        columns.others[r] = sums[r]
+    _finish(task, first, rows, columns)
     if not task.out.address:
         return
+    for r in range(rows):
+        sums[r] = columns.others[r]
     for c in range(n):
         for r in range(lanes):
             z[c * lanes + r] *= sums[r]
     for r in range(rows):
-        z[_class_of(task, labels[r]) * lanes + r] = at_label[r]
+        z[_class_of(task, first + r) * lanes + r] = columns.own[r]
     for i in range(n * lanes if task.softcap else 0):
         z[i] *= slopes[i]
     for c in range(n):
         for r in range(rows):
             out.start[r * out.step + c * out_step] = z[c * lanes + r]
-    for r in range(rows if task.weights else 0):
-        _apply_huge_scale(task, first + r, out.start, r * out.step)
-    for r in range(rows):
-        for c in range(0 if _counts(task, first + r) else n):
-            out.start[r * out.step + c * out_step] = 0
 
 
 @compiled()
-def _class_of(task: Record, label: int) -> int:
-    """Any class will do for an ignored row."""
-    return 0 if label == task.ignored else label
-
-
-@compiled()
-def _run_long(task: Record, row: int, x: Pointer, out: Pointer, memory: Array) -> None:
-    n, label = task.classes, int64s(task.labels)[row]
-    z, slopes = pointer_into(memory, 0), pointer_into(memory, n)
-    if not _counts(task, row):
-        doubles(task.losses)[row] = 0
-        for c in range(n if task.out.address else 0):
-            out[c * task.out.step] = 0
-        return
-    copy(x, task.logits.step, n, z, 1)
+def _run_long(
+    task: Record, first: int, rows: int, x: _Rows, out: _Rows, columns: _Columns, memory: Array
+) -> None:
+    """Each pass takes all rows before the next begins, so that their latencies overlap."""
+    n, code, unit = task.classes, task.logits.code, task.temperature
+    z, slopes = _Rows(pointer_into(memory, 0), n), pointer_into(memory, n * rows)
+    if task.logits.step != 1 or task.softcap:
+        for r in range(rows):
+            copy(advance(x.start, r * x.step), task.logits.step, n, advance(z.start, r * n), 1)
+        x = z
     if task.softcap:
-        apply_softcap(z, slopes, n, task.softcap, task.half_softcap, task.logits.code)
-    top = largest(z, n)
-    gap = top - z[label]
-    exponentiate(z, n, top, task.temperature, task.logits.code)
-    e, z[label] = z[label], 0
-    factor, at_label = _finish(task, row, gap, np.float64(e), total(z, n))
+        apply_softcap(z.start, slopes, n * rows, task.softcap, task.half_softcap, code)
+    for r in range(rows):
+        row = advance(x.start, r * x.step)
+        columns.others[r] = largest(row, n)
+        columns.gap[r] = columns.others[r] - row[_class_of(task, first + r)]
+    for r in range(rows):
+        e = advance(z.start, r * n)
+        if _counts(task, first + r):
+            exponentiate(advance(x.start, r * x.step), n, columns.others[r], unit, code, e)
+    for r in range(rows):
+        own = r * n + _class_of(task, first + r)
+        columns.own[r], z.start[own] = z.start[own], 0
+    for r in range(rows):
+        columns.others[r] = total(advance(z.start, r * n), n)
+    _finish(task, first, rows, columns)
     if not task.out.address:
         return
-    narrow = type(e)(factor)
-    if task.out.step == 1 and not task.softcap:
-        for c in range(n):
-            out[c] = z[c] * narrow
-        out[label] = at_label
-    else:
-        for c in range(n):
-            z[c] *= narrow
-        z[label] = at_label
-        for c in range(n if task.softcap else 0):
-            z[c] *= slopes[c]
-        copy(z, 1, n, out, task.out.step)
-    _apply_huge_scale(task, row, out, 0)
+    is_direct = task.out.step == 1 and not task.softcap
+    to = out if is_direct else z
+    for r in range(rows):
+        row = advance(to.start, r * to.step)
+        multiply(advance(z.start, r * n), n, columns.others[r], row)
+        row[_class_of(task, first + r)] = columns.own[r]
+    for i in range(n * rows if task.softcap else 0):
+        z.start[i] *= slopes[i]
+    for r in range(0 if is_direct else rows):
+        copy(advance(z.start, r * n), 1, n, advance(out.start, r * out.step), task.out.step)
 
 
 @entry_point
@@ -204,13 +228,16 @@ def run_rows(tasks: Array, geometry: Array, memory: Array, first: int, end: int)
     task, axes, where = tasks[0], geometry.shape[1], int64s(np.int64(geometry.ctypes.data))
     run, row = geometry[0, -1], first
     x_step, out_step = geometry[1, -1] // memory.itemsize, geometry[2, -1] // memory.itemsize
+    start = doubles(np.int64(memory.ctypes.data))
+    columns = _Columns(start, advance(start, _MOST_ROWS), advance(start, 2 * _MOST_ROWS))
+    tile = memory[6 * _MOST_ROWS :]
     while row < end:
-        x = pointer_like(memory, row_address(task.logits, where, 1, axes, row))
-        out = pointer_like(memory, row_address(task.out, where, 2, axes, row))
-        if task.classes > _MOST_SHORT_CLASSES:
-            _run_long(task, row, x, out, memory)
-            row += 1
-        else:
-            rows = min(_SHORT_ROWS, end - row, run - row % run)
-            _run_short(task, row, rows, _Rows(x, x_step), _Rows(out, out_step), memory)
-            row += rows
+        x = _Rows(pointer_like(memory, row_address(task.logits, where, 1, axes, row)), x_step)
+        out = _Rows(pointer_like(memory, row_address(task.out, where, 2, axes, row)), out_step)
+        rows = min(task.tile_rows, end - row, run - row % run)
+        if task.classes <= _MOST_SHORT_CLASSES:
+            _run_short(task, row, rows, x, out, columns, tile)
+        elif rows > 1 or _counts(task, row):
+            _run_long(task, row, rows, x, out, columns, tile)
+        _mend_rows(task, row, rows, out)
+        row += rows

@@ -1,8 +1,11 @@
 """Describes a problem to a kernel, and runs that on threads."""
 
 import contextlib
+import functools
+import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 import numpy as np
@@ -20,8 +23,10 @@ CODES: Final = {
     protocol.INT32: primitives.I32,
     protocol.INT64: primitives.I64,
 }
-# Less work than this does not pay for starting a thread.
+# Less work than this does not pay for waking a thread.
 _ELEMENTS_PER_THREAD: Final = 1 << 18
+# The pool starts a worker only when none is idle.
+_MOST_WORKERS: Final = 256
 
 
 def address_of(array: Array | None) -> int:
@@ -67,24 +72,35 @@ def run_on_threads(
     room: int,
     dtype: DType = FLOAT64,
 ) -> None:
-    """Threads of the call's own keep it safe under fork, and they inherit its float mode."""
+    """The caller works too, and takes over the shares that no worker has begun."""
     work = problem.logits.size + 16 * rows
     threads = max(1, min(problem.threads, rows, work // _ELEMENTS_PER_THREAD))
     scratch = np.empty((threads, room), dtype)
-    bounds = [rows * part // threads for part in range(threads + 1)]
-    shares = list(zip(scratch, bounds, bounds[1:], strict=False))
-    if threads > 1:  # This compiles, so that an error is raised here and not in a worker.
-        run(scratch[0], 0, 0)
-    workers = []
-    with contextlib.suppress(RuntimeError):  # If no thread can be had, the caller does the rest.
-        while len(shares) > 1:
-            worker = threading.Thread(target=run, args=shares[-1])
-            worker.start()
-            workers.append(worker)
-            shares.pop()
+    # With workers this only compiles, so that an error is raised here and not in one of them.
+    run(scratch[0], 0, rows if threads == 1 else 0)
+    if threads == 1:
+        return
+    locks, waiting = [threading.Lock() for _ in scratch], dict(enumerate(scratch))
+
+    def run_share(part: int) -> None:
+        with locks[part]:
+            if (memory := waiting.pop(part, None)) is not None:
+                run(memory, rows * part // threads, rows * (part + 1) // threads)
+
     try:
-        for share in shares:
-            run(*share)
+        with contextlib.suppress(RuntimeError):  # No thread can be had, or Python is exiting.
+            for part in range(1, threads):
+                _workers(os.getpid()).submit(run_share, part)
+        for part in range(threads):
+            run_share(part)
     finally:
-        for worker in workers:
-            worker.join()
+        waiting.clear()
+        for lock in locks:
+            lock.acquire()
+            lock.release()
+
+
+@functools.cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's. They start in a call, and inherit its float mode."""
+    return ThreadPoolExecutor(_MOST_WORKERS, "fused-xent")

@@ -40,9 +40,8 @@ def compiled(*, fastmath: Any = False) -> Callable[[F], F]:
 def entry_point(function: F) -> F:
     """Compile on the first call, and keep the result on disk if any cache folder is writable."""
     # The cache notices changes to the function's own file only, and is named after the function.
-    shared = (
-        Path(__file__).with_name(name).read_bytes() for name in ("primitives.py", "arithmetic.py")
-    )
+    names = "primitives.py", "lanes.py", "arithmetic.py"
+    shared = (Path(__file__).with_name(name).read_bytes() for name in names)
     function.__qualname__ += f"_{zlib.crc32(b''.join(shared)):x}"
     try:
         return cast(F, _njit(function, cache=True))
@@ -81,6 +80,16 @@ def _declare_pointer_like(typing_context: Any, array: Any, address: Any) -> Any:
 
 # The address as a pointer to elements of the array's type.
 pointer_like: Final[Callable[[Array, Any], Pointer]] = intrinsic(_declare_pointer_like)
+
+
+def _declare_advance(typing_context: Any, pointer: Any, elements: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.gep(arguments[0], arguments[1:])
+
+    return pointer(pointer, types.int64), generate
+
+
+advance: Final[Callable[[Pointer, int], Pointer]] = intrinsic(_declare_advance)
 
 
 @compiled()
