@@ -56,7 +56,7 @@ class Sweep {
 
     const auto check = [&](const char* name, Result got, double more_ulps = 0) {
       expect(name, got.x, got.first, std::exp(got.x / Exact(unit)), 3, more_ulps);
-      require("exp is never above 1", got.x, !(got.first > 1));
+      require("exp is never above 1 below 0", got.x, got.x > 0 || !(got.first > 1));
       require("exp(0) is 1", got.x, got.x != 0 || got.first == 1);
     };
     for (const Result got : run(Function::exp, unit, x)) check("exp", got);
@@ -64,7 +64,13 @@ class Sweep {
       check("exp beside exp - 1", got);
       expect("exp - 1", got.x, got.second, std::expm1(got.x / Exact(unit)), 3);
     }
+    x.clear();
+    add_evenly(x, unit == 1 ? end : 0, 80 * unit);
+    add_by_exponent(x, std::sqrt(Limits::min()), 80 * unit);
+    for (const Result got : run(Function::exp, unit, x)) check("exp", got);
     if (unit != 1) return;
+    x.insert(x.end(), {0, Limits::lowest(), -kInfinity, kNaN});
+    add_by_exponent(x, -std::sqrt(Limits::min()), end);
     for (const Result got : run(Function::exp_of_unit_1, unit, x))
       check("exp of unit 1, less |x| / 4", got, std::fabs(got.x) / 4);
   }

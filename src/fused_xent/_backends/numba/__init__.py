@@ -113,7 +113,8 @@ def _is_common(problem: Problem) -> bool:
 
 def _uses_only(given: Problem | CrossEntropy, served: frozenset[str]) -> bool:
     """Whether every other field has its default."""
-    for name, default in _other_fields(type(given), served):
+    kind: type = type(given)
+    for name, default in _other_fields(kind, served):
         value = getattr(given, name)
         if value is not None if default is None else value != default:
             return False
