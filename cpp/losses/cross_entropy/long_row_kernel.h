@@ -212,7 +212,7 @@ class LongRowKernel {
       tile.out = tile.side = {};
     } else {
       if (!plan_.keeps_exps) tile.logits = mover.gather(problem_.logits, buffer(slot, kValues));
-      write_outputs(plan_, tile, group_, blocks_[b].part);
+      write_outputs(plan_, mover, tile, group_, blocks_[b].part);
     }
     mover.scatter(tile.out, problem_.out);
     if (problem_.hessian.data) mover.scatter(tile.side, problem_.hessian);

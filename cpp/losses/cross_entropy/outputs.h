@@ -75,7 +75,7 @@ FX_PASS void apply_slopes(const Tile<T, Span>& given) {
 // h = p ((1 - p) curvature + p z_curvature). At the top class, 1 - p is the group's `top_rest`.
 template <class T, class Span>
 FX_PASS void write_hessian(const Tile<T, Span>& given, const CrossEntropyRows<T>& group,
-                           const RowPart<T> part) {
+                           const Stream ahead, const RowPart<T> part) {
   const auto tile = given;
   const T top_at = part.holds_top ? 1 : kNoClass;
   for (const Index r : tile.rows) {
@@ -84,6 +84,7 @@ FX_PASS void write_hessian(const Tile<T, Span>& given, const CrossEntropyRows<T>
     const auto curvature = tile.span.per_row(group.curvature + r);
     const auto z_curvature = tile.span.per_row(group.z_curvature + r);
     tile.span.write(tile.side[r], [&](auto at) FX_LAMBDA {
+      at.prefetch(ahead, r);
       const auto e = at.load(tile.exps[r]), p = e * to_p;
       return p * fma(select(e == top_at, top_rest, 1 - p), curvature, p * z_curvature);
     });
@@ -103,11 +104,13 @@ FX_PASS void write_log_softmax(const Tile<T, Span>& given, const CrossEntropyRow
 
 // Leaves the output in the tile's out and the Hessian in its side. Rows that do not count hold
 // anything. The log-softmax comes from the tile's logits, and the rest from its exponentials.
-template <class T, class Span>
-FX_INLINE void write_outputs(const Plan<T>& plan, const Tile<T, Span>& tile,
+template <class T, class Mover>
+FX_INLINE void write_outputs(const Plan<T>& plan, const Mover& mover,
+                             const Tile<T, typename Mover::Span>& tile,
                              const CrossEntropyRows<T>& group, RowPart<T> part = {}) {
   if (plan.problem.output == Output::log_softmax) return write_log_softmax(tile, group);
-  if (plan.problem.hessian.data) write_hessian(tile, group, part);
+  if (plan.problem.hessian.data)
+    write_hessian(tile, group, mover.look_ahead(plan.problem.hessian), part);
   if (group.has_early_factor) scale_early(tile, group.early_factor, part.to_row), part.to_row = 1;
   write_gradient(plan, tile, group, part);
   if (plan.problem.softcap) apply_slopes(tile);

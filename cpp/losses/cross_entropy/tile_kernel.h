@@ -61,7 +61,7 @@ class TileKernel {
     const double loss = group_.finish();
     if (!problem_.out.data) return loss;
 
-    write_outputs(plan_, tile, group_);
+    write_outputs(plan_, mover_, tile, group_);
     if (plan_.zero_derivatives) tile.out = tile.side = {};
     mover_.scatter(tile.out, problem_.out);
     if (problem_.hessian.data) mover_.scatter(tile.side, problem_.hessian);
