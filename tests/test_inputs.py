@@ -147,15 +147,17 @@ def test_with_one_class_floats_are_probabilities_and_integers_labels(xent):
         ("f8", -100.5, -100, False),
     ],
 )
-def test_ignore_index_is_compared_by_value(xent, dtype, label, ignore_index, ignored):
-    labels = np.array([0, 1, label, 2], dtype)
+@pytest.mark.parametrize("copies", [1, 10])
+def test_ignore_index_is_compared_by_value(xent, dtype, label, ignore_index, ignored, copies):
+    logits = np.tile(LOGITS, (copies, 1))
+    labels = np.array([0, 1, label, 2] * copies, dtype)
     if ignored:
         assert_same_result(
-            xent(LOGITS, labels, ignore_index=ignore_index), xent(LOGITS, [0, 1, -100, 2])
+            xent(logits, labels, ignore_index=ignore_index), xent(logits, [0, 1, -100, 2] * copies)
         )
     else:
         with pytest.raises(ValueError, match=re.escape(f"targets[2] is {labels[2].item()}")):
-            xent(LOGITS, labels, ignore_index=ignore_index)
+            xent(logits, labels, ignore_index=ignore_index)
 
 
 @pytest.mark.parametrize("label", [2**32 + 1, 2**32 - 100, 1 - 2**32, -(2**63)])
@@ -163,6 +165,19 @@ def test_all_64_bits_of_a_label_count_at_any_position(xent, label):
     for row in range(40):
         with pytest.raises(ValueError, match=re.escape(f"targets[{row}] is {label}")):
             xent(np.zeros((40, 3), np.float32), np.where(np.arange(40) == row, label, 0))
+
+
+@pytest.mark.parametrize("logits_type", ["float32", "float64"])
+@pytest.mark.parametrize("labels_type", ["float32", "float64"])
+def test_float_labels_are_checked_at_any_position(xent, logits_type, labels_type):
+    logits, labels = batch(40, 3, logits_type)
+    given = np.where(labels, labels, -0.0).astype(labels_type)
+    assert_same_result(xent(logits, given), xent(logits, labels))
+    for row, label in enumerate(
+        [0.5, 1.5, 2.0000005, 1e-40, -1e-9, -1, 3, 2**23, np.nan, np.inf] * 4
+    ):
+        with pytest.raises(ValueError, match=re.escape(f"targets[{row}] is")):
+            xent(logits, np.where(np.arange(40) == row, label, given).astype(labels_type))
 
 
 def test_options_as_numpy_scalars(xent):

@@ -3,6 +3,7 @@
 
 #include "runtime/kernels.h"
 #include "runtime/thread_pool.h"
+#include "simd/math.h"
 #include "tiles/row_set.h"
 #include "tiles/storage.h"
 #include "tiles/transpose.h"
@@ -10,6 +11,29 @@
 namespace fused_xent::FUSED_XENT_TARGET {
 
 constexpr int kNotCounted = -1, kBadLabel = -2;
+
+// Decodes the whole vectors among `n` labels, and returns how many labels that was. `signs` becomes
+// negative if any does not count.
+template <class V, class Label, class I, class Decode>
+FX_INLINE Index decode_vectors(const Label* labels, Index n, I* classes, I& signs, Decode decode) {
+  V all = 0;
+  Index i = 0;
+  for (; i + V::kLanes <= n; i += V::kLanes) {
+    for (unsigned line = 0; line < V::kLanes; line += 64 / sizeof(Label))
+      __builtin_prefetch(labels + i + line + kMaxGroup);
+    const V decoded = decode(labels + i);
+    if constexpr (sizeof(typename V::Element) == sizeof(I)) {
+      decoded.store(classes + i);
+    } else {
+      typename V::Element lanes[V::kLanes];
+      decoded.store(lanes);
+      for (int lane = 0; lane < V::kLanes; ++lane) classes[i + lane] = static_cast<I>(lanes[lane]);
+    }
+    all = all | decoded;
+  }
+  signs = -I{fold_lanes(fold_parts(all, Or{}), Or{}) < 0};
+  return i;
+}
 
 // Returns whether all are classes that count.
 template <class Label, class I>
@@ -27,27 +51,34 @@ bool decode_labels(const StagedProblem& problem, Index first, Index n, I* __rest
   const Wide skipped = ignores ? ignored : -1;
   Index i = 0;
   I signs = 0;
+  // Compilers vectorise these two cases badly, or not at all.
   if constexpr (std::is_same_v<Label, std::int64_t> && sizeof(I) == 4) {
-    // Compilers narrow these slowly, so compare their low and high words apart.
     using V = Vec<I, 2>;
-    V all = 0;
-    for (; i + V::kLanes <= n; i += V::kLanes) {
-      for (int line = 0; line < V::kLanes; line += 8)
-        __builtin_prefetch(labels + i + line + kMaxGroup);
+    i = decode_vectors<V>(labels, n, classes, signs, [&](const Label* from) FX_LAMBDA {
       V low, high;
       for (int part = 0; part < 2; ++part) {
-        const auto words = Block<float, 2>::from_rows(labels + i + part * kWidth<I>);
+        const auto words = Block<float, 2>::from_rows(from + part * kWidth<I>);
         low.part[part] = (Native<I>)words.part[!kLittleEndian];
         high.part[part] = (Native<I>)words.part[kLittleEndian];
       }
       const V checked =
           select((high == 0) & (low.template as<std::uint32_t>() < end), low, kBadLabel);
-      const V decoded =
-          select((low == I(skipped)) & (high == I(skipped >> 32)), I(if_ignored), checked);
-      decoded.store(classes + i);
-      all = all | decoded;
-    }
-    signs = fold_lanes(fold_parts(all, Or{}), Or{});
+      return select((low == I(skipped)) & (high == I(skipped >> 32)), I(if_ignored), checked);
+    });
+  } else if constexpr (std::is_floating_point_v<Label>) {
+    using V = Vec<Label, 2>;
+    // Adding this rounds a smaller number to an integer, which is then in the low bits.
+    constexpr Label kRound = Index{1} << Format<Label>::kMantissa;
+    const Label narrow_skipped = Label(skipped) == skipped ? Label(skipped) : kNaN<Label>;
+    i = decode_vectors<typename V::Mask>(
+        labels, end < kRound ? n : 0, classes, signs, [&](const Label* from) FX_LAMBDA {
+          const V label = V::load(from), rounded = label + kRound;
+          const auto whole =
+              rounded.template as<Int<Label>>() - V(kRound).template as<Int<Label>>();
+          const auto is_class = (label >= 0) & (label < Label(end)) & (rounded - kRound == label);
+          return select(label == narrow_skipped, Int<Label>(if_ignored),
+                        select(is_class, whole, kBadLabel));
+        });
   }
   for (; i < n; ++i) {
     const Wide label = labels[i], other = label == skipped ? if_ignored : kBadLabel;
