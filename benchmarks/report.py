@@ -105,6 +105,7 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
     beside_peers = [OURS, *PEERS, "torch, huge pages"]
     ratios = {
         "kinds": speed_up,
+        "cached": {},
         "copy": {"out= / copy": (["out="], "copy"), "loss alone / copy": (["loss alone"], "copy")},
         "layouts": {"ratio": (["as given"], "row-major")},
         "corners": {"ratio": (["corner"], "clean")},

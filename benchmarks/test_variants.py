@@ -67,6 +67,24 @@ def test_option(measure, name):
     )
 
 
+@pytest.mark.parametrize(
+    "name", ["plain", "weight", "ignored", "label_smoothing", "z_loss", "axis 1", "deviation 30"]
+)
+@pytest.mark.parametrize("classes", [4, 19, 150, 847])
+def test_option_in_cache(measure, classes, name):
+    pixels, axis = 500_000 // classes, 1 if name == "axis 1" else -1
+    shape = (2, classes, pixels) if axis == 1 else (2, pixels, classes)
+    logits, labels = workload(shape, spread=30 if name == "deviation 30" else 3, axis=axis)
+    if name == "ignored":
+        labels = np.where(np.arange(pixels) % 10, labels, -100)
+    options = (
+        {"weight": np.linspace(0.5, 2, classes)} if name == "weight" else OPTIONS.get(name, {})
+    )
+    call = ours(logits, labels, axis=axis, **options)
+    check = checker(logits, labels, axis=axis, **options)
+    measure("cached", f"{classes} classes", name, call, check)
+
+
 @pytest.mark.parametrize("name", ["row-major", "as given"])
 @pytest.mark.parametrize(
     ("title", "shape", "axis"),

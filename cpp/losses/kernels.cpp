@@ -42,12 +42,12 @@ double run_groups(const Plan<T>& plan, int threads, int threads_per_row) {
   return sum(losses.get(), groups);
 }
 
-// For contiguous rows this depends on their width alone, and so do their bits.
+// For contiguous rows this depends on their width and the options alone, and so do their bits.
 template <class T>
 bool suits_lanes(const Problem& problem, Index most_classes) {
   if (problem.classes <= most_classes) return true;
   // A tile of wide rows must be a small part of the logits.
-  const Index least_rows = (problem.classes > 4096 ? 8 : 1) * LaneSpan<T>::kRows;
+  const Index least_rows = (problem.classes > 4096 ? 8 : 1) * PerRowVector<T>::kLanes;
   // Rows are cheap to transpose into lanes, but classes far apart are slow to gather into a row.
   const auto has_lanes = [&](const auto& matrix) {
     return matrix.data && is_class_major(matrix) && run_length(matrix, 0, problem.rows) >= 4;

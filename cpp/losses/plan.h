@@ -3,7 +3,7 @@
 
 #include "runtime/stages.h"
 #include "simd/math.h"
-#include "tiles/spans.h"
+#include "tiles/row_span.h"
 #include "tiles/storage.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {

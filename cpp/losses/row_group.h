@@ -3,6 +3,7 @@
 
 #include "losses/labels.h"
 #include "losses/tile.h"
+#include "tiles/lane_span.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,7 +1,8 @@
 // The first class of the largest logit. As in NumPy, the first NaN beats everything.
 #pragma once
 
-#include "tiles/spans.h"
+#include "tiles/band_span.h"
+#include "tiles/lane_span.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 

@@ -1,8 +1,8 @@
 // Moves rows between a matrix and a tile in which class c of row r is at c * stride + r.
 #pragma once
 
+#include "tiles/lane_span.h"
 #include "tiles/row_set.h"
-#include "tiles/spans.h"
 #include "tiles/storage.h"
 #include "tiles/transpose.h"
 

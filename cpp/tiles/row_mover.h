@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tiles/row_set.h"
-#include "tiles/spans.h"
+#include "tiles/row_span.h"
 #include "tiles/storage.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {

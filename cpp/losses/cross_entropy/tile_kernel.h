@@ -1,5 +1,5 @@
 // Rows that fit in a tile: a group of them is read, measured, finished and written while it stays
-// in the first-level cache. The Mover decides whether vectors lie along the rows or across them.
+// in the cache. The Mover decides whether vectors lie along the rows or across them.
 #pragma once
 
 #include "losses/cross_entropy/from_label.h"

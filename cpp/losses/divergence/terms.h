@@ -3,7 +3,7 @@
 #pragma once
 
 #include "losses/plan.h"
-#include "tiles/spans.h"
+#include "tiles/row_span.h"
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
