@@ -103,7 +103,7 @@ def test_an_extreme_logit_among_ordinary_rows(xent, classes, value, at_label):
     check(xent, logits, labels, reduction="none")
 
 
-@pytest.mark.parametrize("classes", [3, 21, 150])
+@pytest.mark.parametrize("classes", [3, 21, 150, 300])
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("name", ["plain", "softcap", "smoothing"])
 def test_images_with_ignored_and_distant_labels(xent, classes, in_place, name):

@@ -71,6 +71,18 @@ def test_a_row_does_not_depend_on_another_rows_label_or_weight(
     assert_same_bits(got.grad[1:], want.grad[1:])
 
 
+def test_numba_keeps_no_more_workers_than_it_may_use():
+    done = run_python("""
+        import threading, numpy as np, fused_xent
+        fused_xent.set_num_threads(2)
+        logits, labels = np.zeros((6000, 100), "float32"), np.zeros(6000, int)
+        for _ in range(2000):
+            fused_xent.cross_entropy(logits, labels, backend="numba")
+        print(threading.active_count())
+    """)
+    assert done.stdout.split() == ["2"], done.stderr
+
+
 def test_concurrent_callers(xent):
     fused_xent.set_num_threads(3)
     problems = [batch(600_000 // width, width, seed=width) for width in WIDTHS]

@@ -17,7 +17,7 @@ constexpr Index kMostClaim = 1 << 22;
 // A row's own bookkeeping costs about as much as this many classes.
 constexpr Index kRowCost = 4;
 // Up to these, transposing rows into lanes costs less than walking along a band, or along one row.
-constexpr Index kLanesOrBand = 24, kLanesOrRow = 96;
+constexpr Index kLanesOrBand = 31, kLanesOrRow = 96;
 
 // The total has the same bits on any number of threads: groups are fixed, and added in order.
 template <class Kernel, class T>
@@ -71,7 +71,7 @@ double run_in(const StagedProblem& problem, double divisor) {
   if (problem.divergence) return run_whole_rows<DivergenceKernel>(plan, threads);
   if (problem.is_entropy) return run_whole_rows<EntropyKernel>(plan, threads);
   const bool has_one_pass = plan.measures_from_label && !problem.softcap;
-  if (suits_lanes<T>(problem, has_one_pass ? kLanesOrBand : kLanesOrRow))
+  if (suits_lanes<T>(problem, plan.streams && !problem.prediction ? kLanesOrBand : kLanesOrRow))
     return run_groups<TileKernel<T, LaneMover<T>>>(plan, threads, 1);
   if (has_one_pass && problem.classes <= BandSpan<T>::kMostClasses)
     return run_groups<TileKernel<T, RowMover<T, BandSpan<T>>>>(plan, threads, 1);

@@ -28,18 +28,22 @@ void find_best(const LaneSpan<T> span, Plane<const T> x, T* values, Int<T>* clas
 
 template <class T>
 void find_best(const RowSpan<T> span, const T* x, T* value, Int<T>* cls) {
-  constexpr Index kLanes = LaneSpan<T>::kRows;
-  T values[kLanes], best = -kInfinity<T>;
-  Int<T> steps[kLanes];
-  Index best_class = 0;
-  find_best(LaneSpan<T>{span.classes / kLanes}, {x, 1, kLanes}, values, steps);
-  const auto consider = [&](T candidate, Index c) {
-    if (beats(candidate, best) || (!beats(best, candidate) && c < best_class))
-      best = candidate, best_class = c;
-  };
-  for (Index lane = 0; lane < kLanes; ++lane) consider(values[lane], steps[lane] * kLanes + lane);
-  for (Index c = span.classes / kLanes * kLanes; c < span.classes; ++c) consider(x[c], c);
-  *value = best, *cls = static_cast<Int<T>>(best_class);
+  // Counting from the row's end makes the first class the largest.
+  using Places = Vec<Int<T>>;
+  const auto later = [](Places a, Places b) FX_LAMBDA { return select(a > b, a, b); };
+  const Places to_end = static_cast<Int<T>>(span.classes) - span.lanes();
+  const T top = span.largest(x);
+  Places of_top = 0, of_nan = 0;
+  for (Index next = 0; next < span.classes; next += kWidth<T>) {
+    const Index at = lesser(next, span.classes - kWidth<T>);
+    const auto logits = Vec<T>::load(x + at);
+    const Places places = to_end - static_cast<Int<T>>(at);
+    of_top = later(of_top, select(logits == top, places, 0));
+    of_nan = later(of_nan, select(logits != logits, places, 0));
+  }
+  const Int<T> nan = fold_lanes(of_nan, later), found = nan ? nan : fold_lanes(of_top, later);
+  *cls = found ? static_cast<Int<T>>(span.classes - found) : 0;
+  *value = x[*cls];
 }
 
 template <class T>

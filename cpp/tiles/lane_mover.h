@@ -27,11 +27,15 @@ class LaneMover {
 
   Plane<T> plane(T* buffer) const { return {buffer, 1, stride_}; }
 
-  // Where to compute what `scatter` will write to `matrix`.
+  // Where to compute what `scatter` will write to `matrix`. Classes a power of two apart evict each
+  // other, so only a matrix that is `streamed` through a single pass is used in place.
   template <class Void>
-  FX_INLINE Plane<T> plane_for(const BasicMatrix<Void>& matrix, T* buffer) const {
-    const bool in_place = matrix.data && matrix.type == kTypeOf<T> && row_stride(matrix) == 1 &&
-                          span.classes <= kMostFetched && is_one_run(matrix);
+  FX_INLINE Plane<T> plane_for(const BasicMatrix<Void>& matrix, T* buffer,
+                               bool streamed = false) const {
+    const bool is_cleared = !std::is_const_v<Void> && !group_.all_count;
+    const bool in_place = streamed && !is_cleared && matrix.data && matrix.type == kTypeOf<T> &&
+                          row_stride(matrix) == 1 && span.classes <= kMostFetched &&
+                          is_one_run(matrix);
     if (!in_place) return plane(buffer);
     return {static_cast<T*>(const_cast<void*>(row_start(matrix, group_.first))), 1,
             matrix.class_stride};
@@ -39,9 +43,7 @@ class LaneMover {
 
   // The rows that pad the group are filled with zeros.
   Plane<const T> gather(const InputMatrix& matrix, T* tile, bool streamed = false) const {
-    // Classes a power of two apart evict each other, so only a single pass reads them in place.
-    if (const Plane<T> given = plane_for(matrix, tile); streamed && given.data != tile)
-      return given;
+    if (const Plane<T> given = plane_for(matrix, tile, streamed); given.data != tile) return given;
     const Index n = group_.rows, padded = group_.padded_rows, classes = span.classes;
     if (is_class_major(matrix)) {
       for_runs(matrix, [&](const void* start, Index r, Index length) {

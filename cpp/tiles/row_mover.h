@@ -31,7 +31,8 @@ class RowMover {
 
   // Where to compute what `scatter` will write to `matrix`.
   template <class Void>
-  FX_INLINE Plane<T> plane_for(const BasicMatrix<Void>& matrix, T* buffer) const {
+  FX_INLINE Plane<T> plane_for(const BasicMatrix<Void>& matrix, T* buffer,
+                               bool /*streamed*/ = false) const {
     const bool in_place = matrix.data && has_native_rows<T>(matrix) &&
                           group_.rows % Span::kRows == 0 &&
                           run_length(matrix, group_.first, group_.rows) == group_.rows;
@@ -43,7 +44,7 @@ class RowMover {
                                   bool /*streamed*/ = false) const {
     const Plane<T> to = plane_for(matrix, buffer);
     if (to.data != buffer) return to;
-    for_pieces(matrix, true, [&](const void* from, Index r, Index n) {
+    for_pieces(matrix, [&](const void* from, Index r, Index n) {
       load(matrix.type, from, matrix.class_stride, n, to[r].data);
     });
     return to;
@@ -52,15 +53,17 @@ class RowMover {
   // Rows that do not count get zeros, and so do all rows if `from` is empty.
   void scatter(Plane<T> from, const OutputMatrix& matrix) const {
     if (from.data && from.data != start(matrix, 0)) {
-      for_pieces(matrix, true, [&](void* to, Index r, Index n) {
+      for_pieces(matrix, [&](void* to, Index r, Index n) {
         store(from[r].data, n, matrix.type, to, matrix.class_stride);
       });
     }
-    const auto zeros = [&](void* to, Index, Index n) {
-      store_zeros(n, matrix.type, to, matrix.class_stride);
-    };
-    if (!from.data) for_pieces(matrix, true, zeros);
-    if (!group_.all_count) for_pieces(matrix, false, zeros);
+    if (from.data && group_.all_count) return;
+    // Listing them first saves a branch that no CPU could foresee.
+    int cleared[kMaxGroup], count = 0;
+    for (int r = 0; r < group_.rows; ++r)
+      cleared[count] = r, count += !from.data | !group_.counts(r);
+    for (const int r : SpanList{cleared, count})
+      store_zeros(span.classes, matrix.type, start(matrix, r), matrix.class_stride);
   }
 
   // What lies a little further on, which is the next rows or classes in all but odd layouts.
@@ -88,15 +91,15 @@ class RowMover {
                    first_class_ * matrix.class_stride);
   }
 
-  // Calls body(address, first row, elements) for the rows that count, or for the others. Rows that
+  // Calls body(address, first row, elements) for the rows that count. Rows that
   // follow each other in memory make one piece.
   template <class Void, class Body>
-  void for_pieces(const BasicMatrix<Void>& matrix, bool counted, Body body) const {
+  void for_pieces(const BasicMatrix<Void>& matrix, Body body) const {
     const bool dense = row_stride(matrix) == span.classes * matrix.class_stride;
     for (Index r = 0, n; r < group_.rows; r += n) {
       const Index most = dense ? run_length(matrix, group_.first + r, group_.rows - r) : 1;
       for (n = 1; n < most && group_.counts(r + n) == group_.counts(r);) ++n;
-      if (group_.counts(r) == counted) body(start(matrix, r), r, n * span.classes);
+      if (group_.counts(r)) body(start(matrix, r), r, n * span.classes);
     }
   }
 

@@ -86,22 +86,26 @@ void load_halves(const Half* from, Index stride, Index n, T* to) {
 
 template <auto store_registers, class T>
 void store_halves(const T* from, Index n, Half* to, Index stride) {
-  constexpr Index kStep = 2 * kWidth<float>;
-  const auto step = [](const float* wide, Half* packed) FX_LAMBDA {
-    store_registers(packed, read<native::F32>(wide), read<native::F32>(wide + kWidth<float>));
-  };
+  constexpr Index kStep = kWidth<float>;
+  Half packed[2 * kStep];
   if constexpr (std::is_same_v<T, float>) {
     if (stride == 1 && n >= kStep) {
+      Index i = 0;
 #pragma GCC unroll 2
-      for (Index i = 0; i < n - kStep; i += kStep) step(from + i, to + i);
-      return step(from + n - kStep, to + n - kStep);
+      for (; i + 2 * kStep < n; i += 2 * kStep)
+        store_registers(to + i, read<native::F32>(from + i), read<native::F32>(from + i + kStep));
+      // The last two registers overlap the others, and perhaps each other.
+      const Index last = n - kStep, before = greater(0, last - kStep);
+      store_registers(packed, read<native::F32>(from + before), read<native::F32>(from + last));
+      __builtin_memcpy(to + before, packed, sizeof packed / 2);
+      __builtin_memcpy(to + last, packed + kStep, sizeof packed / 2);
+      return;
     }
   }
   for (Index i = 0; i < n; i += kStep) {
     float wide[kStep] = {};
-    Half packed[kStep];
     copy_strided(from + i, 1, lesser(kStep, n - i), wide, 1);
-    step(wide, packed);
+    store_registers(packed, read<native::F32>(wide), native::F32{});
     copy_strided(packed, 1, lesser(kStep, n - i), to + i * stride, stride);
   }
 }

@@ -40,7 +40,7 @@ class TileKernel {
     if (problem_.statistics && !problem_.out.data) return group_.finish();
     if (plan_.has_probabilities)
       tile.probabilities = mover_.gather(problem_.probabilities, probabilities_);
-    tile.out = mover_.plane_for(problem_.out, values_);
+    tile.out = mover_.plane_for(problem_.out, values_, plan_.streams);
     tile.side = mover_.plane_for(problem_.hessian, side_);
     // The log-softmax needs its logits twice.
     tile.exps = problem_.output == Output::log_softmax ? tile.side : work(tile);
@@ -80,8 +80,10 @@ class TileKernel {
   }
 
   // Where the logits become exponentials. Across rows, the output's classes are too far apart.
+  // A band is too short to repay the maxima that overwriting the logits would need.
   FX_INLINE Plane<T> work(const Tile<T, Span>& tile) const {
-    return Span::kIsAcross ? mover_.plane(values_) : tile.out;
+    const bool is_in_place = problem_.out.data == problem_.logits.data;
+    return Span::kIsAcross || (Span::kRows > 1 && is_in_place) ? mover_.plane(values_) : tile.out;
   }
 
   void read_logits(Tile<T, Span>& tile) const {

@@ -148,11 +148,13 @@ def _evaluate_common(problem: Problem) -> float | None:
     tasks, losses = new_task(labelled.TASK, problem), np.empty(rows)
     task = tasks[0]
     task["scale"] = problem.grad_scale / divisor / problem.loss.temperature
-    task["tile_rows"] = labelled.tile_rows(classes)
+    is_across, tile_rows = labelled.choose_tile(problem.logits, problem.loss.softcap is not None)
+    task["is_across"], task["tile_rows"] = is_across, tile_rows
     task["labels"], task["ignored"] = address_of(labels), ignored
     task["weights"], task["losses"] = address_of(weights), address_of(losses)
     run = functools.partial(labelled.run_rows, tasks, describe(task, problem, "logits", "out"))
-    run_on_threads(run, rows, problem, labelled.scratch_size(classes), problem.logits.dtype)
+    room = labelled.scratch_size(classes, tile_rows)
+    run_on_threads(run, rows, problem, room, problem.logits.dtype)
     return _reduce(problem, losses, divisor)
 
 

@@ -27,14 +27,23 @@ from fused_xent._backends.numba.primitives import (
     float_of_bits,
 )
 
+# So few values are faster one by one: a vector would wait for the stores that wrote them.
+_FEW: Final = 15
+
 
 @compiled()
 def largest(values: Pointer, n: int) -> float:
     """A NaN may or may not show."""
+    if n <= _FEW:
+        found = values[0]
+        for i in range(1, n):
+            found = values[i] if values[i] > found else found
+        return np.float64(found)
     width = lane_count(values)
     top = load_lanes(values, 0, n, -np.inf)
-    for i in range(width, n, width):
-        top = maximum(load_lanes(values, i, n, -np.inf), top)
+    for i in range(width, n, 2 * width):
+        both = load_lanes(values, i, n, -np.inf), load_lanes(values, i + width, n, -np.inf)
+        top = maximum(maximum(both[0], both[1]), top)
     return np.float64(largest_lane(top))
 
 
@@ -84,17 +93,24 @@ def exponentiate(x: Pointer, n: int, top: float, unit: Record, code: int, e: Poi
         # Multiples of the period's first part must be exact, even without an FMA.
         short = float_of_bits(np.uint32(bits_of_float(np.float32(high)) & 0xFFFFF000))
         floor, rounding, high, low = -127 * (high + low), _ROUND_FLOAT, short, high - short + low
-    for i in range(0, n, lane_count(x)):
-        shifted = maximum(floor, load_lanes(x, i, n, top) - top)
+
+    def exp(value: Any) -> Any:
+        shifted = maximum(floor, value - top)
         rounded = fma(shifted, rate, rounding)
         power = rounded - rounding
         rest = fma(power, -low, fma(power, -high, shifted))
         if isinstance(x[0], np.float32):
-            store_lanes(e, i, n, _scaled_series(rest * rate, _EXP2_FLOAT, rounded))
-        elif code == F64:
-            store_lanes(e, i, n, _scaled_series(rest * inverse, _EXP, rounded))
-        else:
-            store_lanes(e, i, n, _scaled_series(rest * rate, _EXP2, rounded))
+            return _scaled_series(rest * rate, _EXP2_FLOAT, rounded)
+        if code == F64:
+            return _scaled_series(rest * inverse, _EXP, rounded)
+        return _scaled_series(rest * rate, _EXP2, rounded)
+
+    if n <= _FEW and not isinstance(x[0], np.float32):
+        for i in range(n):
+            e[i] = exp(np.float64(x[i]))
+    else:
+        for i in range(0, n, lane_count(x)):
+            store_lanes(e, i, n, exp(load_lanes(x, i, n, top)))
 
 
 @compiled()
@@ -147,13 +163,17 @@ def apply_softcap(z: Pointer, slopes: Pointer, n: int, cap: float, half: Record,
 
 @compiled()
 def total(values: Pointer, n: int) -> float:
-    """Sums of 32 vectors, added up with compensation."""
+    """Sums of 65 vectors, added up with compensation."""
     width = lane_count(values)
     found = lost = 0.0
-    for begin in range(0, n, 32 * width):
+    if n <= _FEW:
+        for i in range(n):
+            found += values[i]
+        return found
+    for begin in range(0, n, 65 * width):
         lanes = load_lanes(values, begin, n, 0)
-        for i in range(begin + width, min(n, begin + 32 * width), width):
-            lanes = lanes + load_lanes(values, i, n, 0)
+        for i in range(begin + width, min(n, begin + 65 * width), 2 * width):
+            lanes = lanes + (load_lanes(values, i, n, 0) + load_lanes(values, i + width, n, 0))
         part = np.float64(add_lanes(lanes))
         following = found + part
         taken = following - found

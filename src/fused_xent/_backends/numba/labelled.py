@@ -6,6 +6,7 @@ every loop has many independent elements and vectorises.
 
 from typing import Final, NamedTuple
 
+import numba
 import numpy as np
 
 from fused_xent._backends.numba.arithmetic import (
@@ -43,12 +44,20 @@ SERVED_OPTIONS: Final = frozenset({"ignore_index", "temperature", "softcap"})
 TASK: Final = np.dtype(
     [(name, UNIT) for name in ("temperature", "half_softcap")]
     + [(name, "f8") for name in ("softcap", "scale")]
-    + [(name, "i8") for name in ("classes", "tile_rows", "labels", "ignored", "weights", "losses")]
+    + [
+        (name, "i8")
+        for name in ("classes", "is_across", "tile_rows", "labels", "ignored", "weights", "losses")
+    ]
     + [(name, MATRIX) for name in ("logits", "out")]
 )
-# Up to here, transposing rows costs less than the ends of their loops.
+# Up to here, transposing rows costs less than the ends of their loops. A softcap has more loops.
 _MOST_SHORT_CLASSES: Final = 15
+_MOST_SHORT_CAPPED: Final = 48
+# Classes that lie far apart are slow to gather into a row, and need no transposing.
+_MOST_CLASS_MAJOR: Final = 256
 _MOST_ROWS: Final = 128
+# Four columns of eight bytes a row, in elements of at least four.
+_COLUMNS_SIZE: Final = 8 * _MOST_ROWS
 _TILE_ELEMENTS: Final = 4096
 # A larger factor may not fit a float32, so it multiplies the row's finished gradient, as a double.
 _MOST_SCALE: Final = 2.0**120
@@ -60,20 +69,28 @@ class _Rows(NamedTuple):
 
 
 class _Columns(NamedTuple):
-    """Doubles for each row of a tile. `_finish` turns the last two into its coefficients."""
+    """Numbers for each row of a tile. `_finish` turns the last two into its coefficients."""
 
+    counted: Pointer  # a list of the rows that count
     gap: Pointer  # the maximum less the label's logit
     others: Pointer  # the sum of the exponentials without the label's, and then their factor
     own: Pointer  # the label's exponential, and then its gradient
 
 
-def tile_rows(classes: int) -> int:
-    return max(1, min(_MOST_ROWS, _TILE_ELEMENTS // classes))
+def choose_tile(logits: Array, has_softcap: bool) -> tuple[bool, int]:
+    """Return whether rows lie across a tile, and how many it holds."""
+    classes = logits.shape[-1]
+    row_step, class_step = map(abs, (0, *logits.strides)[-2:])
+    is_class_major = 0 < row_step < class_step != logits.itemsize and logits.shape[-2] >= 4
+    most_short = _MOST_SHORT_CAPPED if has_softcap else _MOST_SHORT_CLASSES
+    if classes <= (_MOST_CLASS_MAJOR if is_class_major else most_short):
+        return True, _MOST_ROWS
+    return False, max(1, min(_MOST_ROWS, _TILE_ELEMENTS // classes))
 
 
-def scratch_size(classes: int) -> int:
+def scratch_size(classes: int, tile_rows: int) -> int:
     """A thread needs its columns, a tile, the tile's slopes, and two numbers for each row."""
-    return 6 * _MOST_ROWS + (2 * classes + 2) * tile_rows(classes)
+    return _COLUMNS_SIZE + (2 * classes + 2) * tile_rows
 
 
 @entry_point
@@ -188,38 +205,42 @@ def _run_long(
     """Each pass takes all rows before the next begins, so that their latencies overlap."""
     n, code, unit = task.classes, task.logits.code, task.temperature
     z, slopes = _Rows(pointer_into(memory, 0), n), pointer_into(memory, n * rows)
+    count = 0
+    for r in range(rows):
+        columns.counted[count] = r
+        count += _counts(task, first + r)
+    counted = numba.carray(columns.counted, count)
     if task.logits.step != 1 or task.softcap:
-        for r in range(rows):
+        for r in counted:
             copy(advance(x.start, r * x.step), task.logits.step, n, advance(z.start, r * n), 1)
         x = z
-    if task.softcap:
+    if task.softcap and count:
         apply_softcap(z.start, slopes, n * rows, task.softcap, task.half_softcap, code)
-    for r in range(rows):
+    for r in counted:
         row = advance(x.start, r * x.step)
         columns.others[r] = largest(row, n)
         columns.gap[r] = columns.others[r] - row[_class_of(task, first + r)]
-    for r in range(rows):
+    for r in counted:
         e = advance(z.start, r * n)
-        if _counts(task, first + r):
-            exponentiate(advance(x.start, r * x.step), n, columns.others[r], unit, code, e)
-    for r in range(rows):
+        exponentiate(advance(x.start, r * x.step), n, columns.others[r], unit, code, e)
+    for r in counted:
         own = r * n + _class_of(task, first + r)
         columns.own[r], z.start[own] = z.start[own], 0
-    for r in range(rows):
+    for r in counted:
         columns.others[r] = total(advance(z.start, r * n), n)
     _finish(task, first, rows, columns)
     if not task.out.address:
         return
     is_direct = task.out.step == 1 and not task.softcap
     to = out if is_direct else z
-    for r in range(rows):
+    for r in counted:
         row = advance(to.start, r * to.step)
         multiply(advance(z.start, r * n), n, columns.others[r], row)
         row[_class_of(task, first + r)] = columns.own[r]
-    for i in range(n * rows if task.softcap else 0):
-        z.start[i] *= slopes[i]
-    for r in range(0 if is_direct else rows):
-        copy(advance(z.start, r * n), 1, n, advance(out.start, r * out.step), task.out.step)
+        for c in range(n if task.softcap else 0):
+            row[c] *= slopes[r * n + c]
+        if not is_direct:
+            copy(row, 1, n, advance(out.start, r * out.step), task.out.step)
 
 
 @entry_point
@@ -229,15 +250,18 @@ def run_rows(tasks: Array, geometry: Array, memory: Array, first: int, end: int)
     run, row = geometry[0, -1], first
     x_step, out_step = geometry[1, -1] // memory.itemsize, geometry[2, -1] // memory.itemsize
     start = doubles(np.int64(memory.ctypes.data))
-    columns = _Columns(start, advance(start, _MOST_ROWS), advance(start, 2 * _MOST_ROWS))
-    tile = memory[6 * _MOST_ROWS :]
+    gap, others = advance(start, _MOST_ROWS), advance(start, 2 * _MOST_ROWS)
+    columns = _Columns(
+        int64s(np.int64(memory.ctypes.data)), gap, others, advance(others, _MOST_ROWS)
+    )
+    tile = memory[_COLUMNS_SIZE:]
     while row < end:
         x = _Rows(pointer_like(memory, row_address(task.logits, where, 1, axes, row)), x_step)
         out = _Rows(pointer_like(memory, row_address(task.out, where, 2, axes, row)), out_step)
         rows = min(task.tile_rows, end - row, run - row % run)
-        if task.classes <= _MOST_SHORT_CLASSES:
+        if task.is_across:
             _run_short(task, row, rows, x, out, columns, tile)
-        elif rows > 1 or _counts(task, row):
+        else:
             _run_long(task, row, rows, x, out, columns, tile)
         _mend_rows(task, row, rows, out)
         row += rows

@@ -45,13 +45,17 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _suffix(vector: Any) -> str:
-    return f"v{vector.count}f{_BITS // vector.count}"
+def _suffix(kind: Any) -> str:
+    is_vector = isinstance(kind, ir.VectorType)
+    return f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else str(kind.intrinsic_name)
 
 
 def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
-    """The signature and the code generator of an intrinsic that `emit` writes for whole vectors."""
-    lanes = next(kind for kind in kinds if isinstance(kind, _LanesType))
+    """The signature and the code generator of an intrinsic that `emit` writes for whole vectors.
+
+    It serves numbers too, if all are of one type.
+    """
+    lanes = next((kind for kind in kinds if isinstance(kind, _LanesType)), kinds[0])
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def as_lanes(value: Any, kind: Any) -> Any:
@@ -87,10 +91,11 @@ def _emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _emit_power_of_two(builder: Any, x: Any) -> Any:
-    count = x.type.count
-    bits = ir.VectorType(ir.IntType(_BITS // count), count)
-    mantissa = bits([23 if count == 16 else 52] * count)
-    return builder.bitcast(builder.shl(builder.bitcast(x, bits), mantissa), x.type)
+    size, mantissa = (32, 23) if _suffix(x.type).endswith("32") else (64, 52)
+    shift = ir.IntType(size)(mantissa)
+    if isinstance(x.type, ir.VectorType):
+        shift = _repeat(builder, shift, x.type.count)
+    return builder.bitcast(builder.shl(builder.bitcast(x, shift.type), shift), x.type)
 
 
 # It is b where either is NaN.

@@ -25,8 +25,6 @@ CODES: Final = {
 }
 # Less work than this does not pay for waking a thread.
 _ELEMENTS_PER_THREAD: Final = 1 << 18
-# The pool starts a worker only when none is idle.
-_MOST_WORKERS: Final = 256
 
 
 def address_of(array: Array | None) -> int:
@@ -90,7 +88,7 @@ def run_on_threads(
     try:
         with contextlib.suppress(RuntimeError):  # No thread can be had, or Python is exiting.
             for part in range(1, threads):
-                _workers(os.getpid()).submit(run_share, part)
+                _workers(os.getpid(), problem.threads - 1).submit(run_share, part)
         for part in range(threads):
             run_share(part)
     finally:
@@ -100,7 +98,7 @@ def run_on_threads(
             lock.release()
 
 
-@functools.cache
-def _workers(process: int) -> ThreadPoolExecutor:
+@functools.lru_cache(maxsize=1)
+def _workers(process: int, count: int) -> ThreadPoolExecutor:
     """A forked child has none of its parent's. They start in a call, and inherit its float mode."""
-    return ThreadPoolExecutor(_MOST_WORKERS, "fused-xent")
+    return ThreadPoolExecutor(count, "fused-xent")
