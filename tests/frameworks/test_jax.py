@@ -321,7 +321,7 @@ def test_jax_arrays_as_data(dtype):
     assert all(
         isinstance(a, jax.Array) for a in (*got, got.entropy, fused_xent.softmax(jnp.array(x)))
     )
-    assert_same_bits(got.grad, fused_xent.fused_softmax_xent(x, y).grad)
+    assert_same_bits(got.grad, fused_xent.fused_softmax_xent(x, y, extras=["entropy"]).grad)
     with pytest.raises(TypeError, match="out must be a writable"):
         fused_xent.fused_softmax_xent(x, y, out=jnp.array(x))
     with pytest.raises(TypeError, match=r"fused_xent\.jax"):
