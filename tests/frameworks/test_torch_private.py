@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fused_xent.torch import _private
@@ -18,6 +19,8 @@ def seen_under(transform, question):
 def test_tracers_and_transforms_are_noticed():
     assert not any([_private.is_traced(), _private.is_transformed(), _private.is_jit_tracing()])
     with FlopCounterMode(display=False):
+        assert not _private.is_traced()
+    with FlopCounterMode(display=False), FakeTensorMode():
         assert _private.is_traced()
         with _private.without_transforms():
             assert not _private.is_traced()
@@ -25,6 +28,15 @@ def test_tracers_and_transforms_are_noticed():
     assert seen_under(torch.func.grad, _private.is_wrapped_by_transform)
     assert seen_under(torch.func.grad, lambda _: _private.has_only_reverse_mode())
     assert not seen_under(torch.func.jacfwd, lambda _: _private.has_only_reverse_mode())
+
+
+def test_a_derivative_is_expected_at_any_level():
+    func, varies = torch.func, _private.may_have_derivative
+    assert not varies(torch.ones(2))
+    assert not seen_under(func.vmap, varies)
+    assert not seen_under(func.grad, lambda _: varies(torch.ones(2)))
+    assert seen_under(func.jacfwd, varies)
+    assert seen_under(lambda f: func.grad(lambda w: func.grad(lambda x: f(w) * x)(w[0])), varies)
 
 
 def test_autograds_special_gradients_and_hooks():

@@ -1,6 +1,7 @@
 """A linear layer and the loss in one, without holding the logits."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,17 +27,19 @@ class LinearResult(NamedTuple):
     grad_bias: Data
 
 
-def check_linear_shapes(name: str, x: Shaped, weight: Shaped, bias: Shaped | None) -> Axes:
-    """Return the axes of the logits."""
+def check_linear_shapes(
+    names: Sequence[str], x: Shaped, weight: Shaped, bias: Shaped | None
+) -> Axes:
+    """Return the axes of the logits. `names` are the caller's for the three arrays."""
     if not len(x.shape) or len(weight.shape) != 2 or x.shape[-1] != weight.shape[1]:
         raise ValueError(
-            f"{name} and linear_weight must have shapes (..., features) and (classes, features), "
+            f"{names[0]} and {names[1]} must have shapes (..., features) and (classes, features), "
             f"got {tuple(x.shape)} and {tuple(weight.shape)}"
         )
     classes = weight.shape[0]
     if bias is not None and tuple(bias.shape) != (classes,):
-        raise ValueError(f"linear_bias must have shape ({classes},), got {tuple(bias.shape)}")
-    return Axes("linear_weight", (*x.shape[:-1], classes), -1)
+        raise ValueError(f"{names[2]} must have shape ({classes},), got {tuple(bias.shape)}")
+    return Axes(names[1], (*x.shape[:-1], classes), -1)
 
 
 def check_chunk_size(given: int | None) -> int | None:
@@ -80,7 +83,7 @@ def fused_linear_xent(
     divisor = Reduction(reduction, normalizer).divisor
     inputs, matrix = as_logits("x", x), as_logits("linear_weight", linear_weight)
     bias = None if linear_bias is None else as_logits("linear_bias", linear_bias)
-    axes = check_linear_shapes("x", inputs, matrix, bias)
+    axes = check_linear_shapes(("x", "linear_weight", "linear_bias"), inputs, matrix, bias)
     batch = Batch(without_logits(axes.shape), targets, weight, sample_weight, loss, -1, backend)
     row_weights, denominator = batch.scan()
     divisor = denominator if divisor is None else divisor

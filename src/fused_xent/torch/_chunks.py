@@ -26,6 +26,7 @@ Chunk: TypeAlias = slice | Tensor  # of the flat rows
 
 # An accelerator needs this many times as many rows to keep its matrix units busy.
 _DEVICE_FACTOR: Final = 10
+_NAMES: Final = ("input", "linear_weight", "linear_bias")
 
 
 class Layer(NamedTuple):
@@ -33,13 +34,11 @@ class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
-    def axes(self) -> Axes:
+    def axes(self, names: Sequence[str] = _NAMES) -> Axes:
         """Check the shapes, and return the axes of the logits."""
-        return check_linear_shapes("input", *self)
+        return check_linear_shapes(names, *self)
 
-    def product_type(
-        self, names: Sequence[str] = ("input", "linear_weight", "linear_bias")
-    ) -> torch.dtype:
+    def product_type(self, names: Sequence[str] = _NAMES) -> torch.dtype:
         """Check the types, and return that of the products' operands."""
         given = {
             name: t
@@ -186,11 +185,7 @@ def reduce_rows(losses: Tensor, undefined: Tensor, axes: Axes, call: Call) -> Te
 
 
 def take(targets: Tensor, chunk: Chunk) -> Tensor:
-    """Torch 2.9 cannot index the wider unsigned types, but can select from their bits."""
-    if targets.dtype.is_signed or targets.itemsize == 1:
-        return targets[chunk]
-    signed = {2: torch.int16, 4: torch.int32, 8: torch.int64}[targets.itemsize]
-    return targets.view(signed)[chunk].view(targets.dtype)
+    return _labels.rearrange(targets, lambda values: values[chunk])
 
 
 def select_rows(x: Tensor, chunk: Chunk, counted: Tensor, plan: Plan) -> Tensor:

@@ -154,12 +154,10 @@ def linear_divergence(
         Layer(input, linear_weight, linear_bias),
         Layer(teacher_input, teacher_weight, teacher_bias),
     )
-    dtypes = (
-        layers[0].product_type(),
-        layers[1].product_type(("teacher_input", "teacher_weight", "teacher_bias")),
-    )
+    names = "teacher_input", "teacher_weight", "teacher_bias"
+    dtypes = layers[0].product_type(), layers[1].product_type(names)
     axes = layers[0].axes()
-    check_teacher_shape("the teacher's logits", layers[1].axes(), axes)
+    check_teacher_shape("the teacher's logits", layers[1].axes(names), axes)
     loss = Divergence(beta, temperature, softcap, teacher_softcap)
     call = read_call(-1, reduction, normalizer)
     # The scan takes the teacher for probability targets, and looks only at their shape.
@@ -243,7 +241,7 @@ class _Linear(torch.autograd.Function):
             return *gradients_of(unfused, tensors, needs, upstream), None, None, None
         if needs[:3] == ctx.found:
             # They are scaled in place and handed over, so a second backward pass sweeps again.
-            grads[:3] = [scaled(g, upstream, t) for g, t in zip(saved[9:], tensors, strict=False)]
+            grads[:3] = scaled(saved[9:], upstream, tensors)
             ctx.found = None
         elif any(needs[:3]):
             grads[:3] = task.sweep(tensors, targets, needs[:3], upstream)[1]

@@ -177,10 +177,19 @@ def _gradients(
 ) -> list[Tensor | None]:
     """Those of the student and of the teacher."""
     logits, teacher, scale = saved
-    scale = torch.where(scale == 0, 0, scale * upstream)
-    roles = (logits, teacher, loss), (teacher, logits, loss.swapped())
+    weights = torch.where(scale == 0, 0, scale * upstream)
     apply: Callable[..., Tensor] = _Gradient.apply
-    return [apply(scale, *role) if need else None for need, role in zip(needs, roles, strict=True)]
+
+    def gradient(own: Tensor, other: Tensor, form: Divergence) -> Tensor:
+        if not _private.is_batched_gradient(upstream):
+            return apply(weights, own, other, form)
+        # No kernel can read such an upstream gradient, but the result is linear in it.
+        unit = apply((scale != 0).to(scale.dtype), own.to(loss_type(own)), other, form)
+        factor = weights.unsqueeze(-1)
+        return torch.where(factor == 0, 0, unit * factor).to(own.dtype)
+
+    roles = (logits, teacher, loss), (teacher, logits, loss.swapped())
+    return [gradient(*role) if need else None for need, role in zip(needs, roles, strict=True)]
 
 
 class _EarlyLosses(torch.autograd.Function):
@@ -204,7 +213,8 @@ class _EarlyLosses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (grad, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        if torch.is_grad_enabled() or not _route.is_concrete(upstream):
+        is_batched = _private.is_batched_gradient(upstream)
+        if torch.is_grad_enabled() or is_batched or not _route.is_concrete(upstream):
             return *_gradients(saved, ctx.loss, upstream, needs), None, None, None
         # It is scaled in place and handed over, so a second backward pass computes it anew.
         if not ctx.is_unused:

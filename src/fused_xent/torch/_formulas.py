@@ -165,7 +165,7 @@ def _finish(found: _Statistics, rows: Scan, call: Call) -> Tensor:
             loss + call.number("z_loss") * (found.max / call.number("temperature") + log_total) ** 2
         )
     loss = torch.where(counted | loss.isfinite(), loss, 0)
-    return torch.where(rows.divisor == 0, 0, rows.row_weight) * loss
+    return rows.select(torch.where(rows.divisor == 0, 0, rows.row_weight) * loss)
 
 
 def loss(logits: Tensor, targets: Targets, call: Call) -> Tensor:

@@ -23,6 +23,12 @@ class Scan(NamedTuple):
     label_weight: Tensor  # NaN for a bad label, for which a device cannot raise
     row_weight: Tensor  # 0 where the row is ignored
     divisor: Tensor
+    # The dropped rows, but for those whose weight of 0 may have a derivative.
+    left_out: Tensor
+
+    def select(self, losses: Tensor) -> Tensor:
+        """A product with 0 would turn an infinite upstream gradient into NaN, and this does not."""
+        return losses.masked_fill(self.left_out, 0)
 
     def dropped(self) -> Tensor:
         return (self.row_weight == 0) | (self.divisor == 0)
@@ -85,7 +91,12 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
         label_weight = label_weight.masked_fill(~valid, math.nan)
     elif valid is not None:  # A product lets the NaN into the weight's gradient too.
         label_weight = label_weight * torch.ones_like(label_weight).masked_fill(~valid, math.nan)
-    return Scan(labels, probabilities, weight, label_weight, row_weight, divisor)
+    left_out = divisor == 0
+    if targets.sample_weight is None or not _private.may_have_derivative(targets.sample_weight):
+        left_out = left_out | (row_weight == 0)
+    elif ignored is not None:
+        left_out = left_out | ignored
+    return Scan(labels, probabilities, weight, label_weight, row_weight, divisor, left_out)
 
 
 def _check_focal_unread(call: Call, has_labels: bool) -> None:
@@ -96,6 +107,14 @@ def _check_focal_unread(call: Call, has_labels: bool) -> None:
     }
     if is_on["focal_gamma"] and (is_on["label_smoothing"] or not has_labels):
         raise ValueError("focal_gamma needs targets that are labels, and no label_smoothing")
+
+
+def rearrange(targets: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
+    """Torch cannot index or gather the wider unsigned types, but can select from their bits."""
+    if targets.dtype.is_signed or targets.itemsize == 1:
+        return select(targets)
+    signed = {2: torch.int16, 4: torch.int32, 8: torch.int64}[targets.itemsize]
+    return select(targets.view(signed)).view(targets.dtype)
 
 
 def weight_unit(weight: Tensor) -> Tensor:

@@ -73,16 +73,28 @@ def _save(ctx: Any, layer: Layer, targets: Targets, call: Call, plan: Plan, foun
     ctx.save_for_backward(*layer, *targets, found.logits, *found.gradients)
 
 
-def scaled(grad: Tensor | None, upstream: Tensor, source: Tensor | None) -> Tensor | None:
-    if grad is None or source is None:
-        return None
+def _factors(early: Sequence[Tensor | None], upstream: Tensor) -> list[Tensor]:
+    """What multiplies each early gradient. A row without one gets none, even from an infinity.
+
+    Without an axis, a device would round the factor to a half type first.
+    """
+    factor = upstream.reshape(1)
+    if early[0] is None or (_route.is_concrete(upstream) and upstream.is_cpu and factor.isfinite()):
+        return [factor] * len(early)
+    return [torch.where(early[0].any(-1, keepdim=True), factor, 0), factor, factor]
+
+
+def scaled(early: Sequence[Tensor | None], upstream: Tensor, layer: Sequence[Any]) -> list[Any]:
+    """Scale a layer's early gradients in place, or in the one pass that rounds them."""
+    grads = [grad if grad is None else grad.data for grad in early]
     if _route.on_host(upstream) and upstream == 1:
-        return grad.data
-    if grad.is_cpu:
-        return grad.data.mul_(upstream)
-    # One pass scales and rounds it. Without an axis, a device would round the scale first.
-    out = grad.data if grad.dtype == source.dtype else torch.empty_like(grad, dtype=source.dtype)
-    return torch.mul(grad.data, upstream.reshape(1), out=out)
+        return grads
+    for i, (grad, factor) in enumerate(zip(grads, _factors(grads, upstream), strict=True)):
+        if grad is not None:
+            fits = grad.is_cpu or grad.dtype == layer[i].dtype
+            out = grad if fits else torch.empty_like(grad, dtype=layer[i].dtype)
+            grads[i] = torch.mul(grad, factor, out=out)
+    return grads
 
 
 def _backward(ctx: Any, upstream: Tensor, owns_logits: bool) -> Sequence[Tensor | None]:
@@ -98,7 +110,8 @@ def _backward(ctx: Any, upstream: Tensor, owns_logits: bool) -> Sequence[Tensor 
     again = Plan(plan.dtype, plan.chunk_size, wanted)
     if route is _route.OPERATOR and wanted == plan.gradients:
         grads = [
-            grad if grad is None else (grad * upstream.reshape(1)).to(grad.dtype) for grad in early
+            grad if grad is None else (grad * factor).to(grad.dtype)
+            for grad, factor in zip(early, _factors(early, upstream), strict=True)
         ]
     elif route is _route.OPERATOR:
         grads = list(_sweep_as_operator(layer, targets, call, again, upstream, logits).gradients)
@@ -106,7 +119,7 @@ def _backward(ctx: Any, upstream: Tensor, owns_logits: bool) -> Sequence[Tensor 
         # What was kept is used up in place, so a second backward pass sweeps again.
         ctx.plan = Plan(plan.dtype, plan.chunk_size)
         if wanted == plan.gradients:
-            grads = [scaled(grad, upstream, t) for grad, t in zip(early, layer, strict=True)]
+            grads = scaled(early, upstream, layer)
         else:
             room = logits.data if logits is not None and owns_logits else None
             grads = list(sweep(layer, targets, call, again, upstream, logits, room).gradients)

@@ -12,7 +12,7 @@ from fused_xent.torch import _kernel, _private, _route
 from fused_xent.torch._call import Number, Targets, loss_type, read_call
 from fused_xent.torch._chunks import Chunk, Layer, Plan, chunk_size, run_chunks, take
 from fused_xent.torch._formulas import gradients_of
-from fused_xent.torch._log_probs import Tokens, of_logits
+from fused_xent.torch._log_probs import Tokens, as_returned, of_logits
 from fused_xent.torch._products import chunk_type
 
 # Fewer logits than this do not repay the steps in Python.
@@ -40,10 +40,8 @@ def linear_token_log_probs(
     call = read_call(-1, "none", None, ignore_index, 0.0, temperature, softcap)
     tokens = Tokens.read(index, axes, call, return_entropy, return_prediction)
     if _route.choose_route(layer, Targets(tokens.ids), call, has_kernel=True) is _route.DIRECT:
-        results = _LogProbs.apply(*layer, tokens, plan)  # type: ignore[no-untyped-call]
-    else:
-        results = _unfused(tokens, plan, layer)
-    return results if len(results) > 1 else results[0]
+        return as_returned(_LogProbs.apply, *layer, tokens, plan)
+    return as_returned(_unfused, tokens, plan, layer)
 
 
 def _unfused(tokens: Tokens, plan: Plan, layer: Layer) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """Log-probabilities of given tokens, with the entropy and the prediction."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from fused_xent._inputs.axes import Axes
+from fused_xent._inputs.targets import LabelError
 from fused_xent._spec.divergence import Divergence
 from fused_xent.torch import _formulas, _labels, _private, _route
 from fused_xent.torch._autograd import evaluate
@@ -79,9 +81,16 @@ def token_log_probs(
     check_floats("logits", logits)
     call = read_call(-1, "none", None, ignore_index, 0.0, temperature, softcap)
     axes = Axes("logits", tuple(logits.shape), -1)
-    results = of_logits(
-        _route.as_plain(logits), Tokens.read(index, axes, call, return_entropy, return_prediction)
-    )
+    tokens = Tokens.read(index, axes, call, return_entropy, return_prediction)
+    return as_returned(of_logits, _route.as_plain(logits), tokens)
+
+
+def as_returned(compute: Callable[..., tuple[Tensor, ...]], *arguments: object) -> Any:
+    """A single result comes without a tuple, and an error names the caller's argument."""
+    try:
+        results = compute(*arguments)
+    except LabelError as error:
+        raise LabelError(str(error).replace("targets", "index", 1)) from None
     return results if len(results) > 1 else results[0]
 
 
@@ -109,9 +118,8 @@ def _several(logits: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor | None]:
     logits = logits.to(loss_type(logits)) if _route.needs_grad(logits) else logits
     z = logits.gather(-1, given.labels).masked_fill(is_ignored, 0).to(loss_type(logits))
     best = z.detach().nan_to_num().masked_fill(is_ignored, -torch.inf).argmax(-1, keepdim=True)
-    loss, entropy = evaluate(
-        logits, Targets(tokens.ids.gather(-1, best).squeeze(-1)), call, tokens.with_entropy
-    )
+    likeliest = _labels.rearrange(tokens.ids, lambda ids: ids.gather(-1, best).squeeze(-1))
+    loss, entropy = evaluate(logits, Targets(likeliest), call, tokens.with_entropy)
     z = _formulas.softcap(z, call.number("softcap")) if call.uses("softcap") else z
     gaps = (z - z.gather(-1, best)).masked_fill(given.labels == given.labels.gather(-1, best), 0)
     gaps = gaps.masked_fill(z.isneginf() & gaps.isnan(), 0) / call.number("temperature")

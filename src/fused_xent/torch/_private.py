@@ -30,8 +30,16 @@ def cpu_has(instructions: str) -> bool:
 
 
 def is_traced() -> bool:
-    """Whether something records or intercepts operations, and would miss a direct call."""
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+    """Whether something records or intercepts operations, and would miss a direct call.
+
+    A counter of operations alone is not such: it would miss the products inside an operator.
+    """
+    if is_dynamo_compiling() or _is_tracing():
+        return True
+    return _len_torch_dispatch_stack() > 0 and any(
+        type(mode).__name__ != "_FlopCounterMode"
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:
@@ -48,6 +56,20 @@ def has_only_reverse_mode() -> bool:
     kinds = torch._C._functorch.TransformType
     stack = torch._C._functorch.get_interpreter_stack() or []
     return forward_ad._current_level < 0 and all(t.key() in (kinds.Grad, kinds.Vmap) for t in stack)
+
+
+def may_have_derivative(tensor: Tensor) -> bool:
+    """Whether autograd, forward mode or any transform could differentiate with respect to it."""
+    if not _are_functorch_transforms_active():
+        return tensor.requires_grad or is_transformed(tensor)
+    if is_dynamo_compiling():
+        return True
+    while is_wrapped_by_transform(tensor):
+        if tensor.requires_grad or not has_only_reverse_mode():
+            return True
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    with without_transforms():
+        return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def with_memory(upstream: Tensor) -> Tensor:

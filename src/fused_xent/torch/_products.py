@@ -111,7 +111,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, first: bool) -> 
         elif first:
             torch.mm(part.T, x, out=sums)
         else:
-            sums.addmm_(part.T, x)
+            torch.addmm(sums, part.T, x, out=sums)  # FlopCounterMode does not count `addmm_`.
 
 
 def add_bias_gradient(total: Tensor, grad: Tensor) -> None:

@@ -46,7 +46,7 @@ def weigh_rows(
     is_constant = _route.is_concrete(scale) and not scale.requires_grad
     nonzero = applied.masked_fill(applied == 0, 1)
     found = losses_of(applied if is_constant else nonzero, 1 / max(count, 1))
-    losses = found.masked_fill(dropped & ~found.isfinite(), 0) * (scale / nonzero)
+    losses = rows.select(found.masked_fill(dropped & ~found.isfinite(), 0) * (scale / nonzero))
     if not call.reduction.per_row:
         losses = losses.sum() + torch.where(is_empty, math.nan, 0)
     return losses.to(found.dtype)
