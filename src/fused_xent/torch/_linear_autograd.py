@@ -87,7 +87,7 @@ def _factors(early: Sequence[Tensor | None], upstream: Tensor) -> list[Tensor]:
 def scaled(early: Sequence[Tensor | None], upstream: Tensor, layer: Sequence[Any]) -> list[Any]:
     """Scale a layer's early gradients in place, or in the one pass that rounds them."""
     grads = [grad if grad is None else grad.data for grad in early]
-    if _route.on_host(upstream) and upstream == 1:
+    if all(grad is None for grad in grads) or (_route.on_host(upstream) and upstream == 1):
         return grads
     for i, (grad, factor) in enumerate(zip(grads, _factors(grads, upstream), strict=True)):
         if grad is not None:
