@@ -2,8 +2,8 @@
 // stays out of the total, so the loss is log1p of that, and a confident row is exact.
 //
 // A row whose maximum is out of its label's reach takes that maximum instead. A small total proves
-// that it is not, so the maxima are found only when there is none, or when asked for `first`. The
-// bits are the same either way.
+// that it is within reach, so the maxima are found only after a large one, or when asked for
+// `first`. The bits are the same either way.
 #pragma once
 
 #include "losses/cross_entropy/measure.h"
