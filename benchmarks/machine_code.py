@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fused_xent
-from fused_xent.torch import _self_check, _triton
+from fused_xent.torch import _kernels
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),
@@ -47,9 +47,9 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(_triton, "is_interpreted", return_value=True),
-        mock.patch.object(_self_check.CROSS_ENTROPY, "failure", return_value=None),
-        mock.patch.object(_self_check.DIVERGENCE, "failure", return_value=None),
+        mock.patch.object(_kernels.triton, "is_interpreted", return_value=True),
+        mock.patch.object(_kernels.self_check.CROSS_ENTROPY, "failure", return_value=None),
+        mock.patch.object(_kernels.self_check.DIVERGENCE, "failure", return_value=None),
     ):
         yield kernels
 

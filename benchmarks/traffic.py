@@ -66,7 +66,7 @@ class Traffic(TorchDispatchMode):
 def count(loss: Callable[..., Tensor], *inputs: Tensor) -> Traffic:
     # Under a dispatch mode the adapter would show only its operator, and not what that runs.
     with (
-        mock.patch("fused_xent.torch._route.is_traced", return_value=False),
+        mock.patch("fused_xent.torch._routing.is_traced", return_value=False),
         Traffic(*inputs) as traffic,
     ):
         torch.autograd.grad(loss(*inputs), [t for t in inputs if t.requires_grad])

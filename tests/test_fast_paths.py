@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import fused_xent
-from fused_xent._api.batch import Batch
 from fused_xent._backends import numba
 from fused_xent._backends.protocol import Problem
+from fused_xent._host.batch import Batch
 from fused_xent._spec.cross_entropy import CrossEntropy
 from support import FLOAT_TYPES, batch, soft_targets
 

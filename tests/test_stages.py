@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from fused_xent._api.batch import Batch, Result
+from fused_xent import Result
 from fused_xent._backends.merge import merge
 from fused_xent._backends.protocol import Shard
+from fused_xent._host.batch import Batch
 from fused_xent._spec.cross_entropy import RANGES, CrossEntropy
 from fused_xent._spec.reduction import Reduction
 from random_problems import random_logits, random_options, random_targets, seeded

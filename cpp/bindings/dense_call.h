@@ -125,7 +125,14 @@ inline py::object evaluate_dense(py::handle types, py::handle logits, py::handle
   if (!ignore_index.is_none())
     problem.ignore_index = PyLong_AsLongLongAndOverflow(ignore_index.ptr(), &overflow);
   problem.has_ignore_index = !ignore_index.is_none() && !overflow;
-  read_loss(loss, problem);
+  Divergence divergence{};
+  if (!py::hasattr(loss, FX_NAME(beta))) {
+    read_loss(loss, problem);
+  } else if (problem.probabilities.data) {
+    read_divergence(loss, divergence, problem);
+  } else {
+    return py::none();
+  }
   read_number(FX_FIELD(reduction, divisor), problem.normalizer);
   problem.grad_scale = grad_scale, problem.threads = threads;
   const bool per_row = FX_FIELD(reduction, per_row).cast<bool>(),

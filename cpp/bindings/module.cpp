@@ -15,17 +15,11 @@ double evaluate_problem(py::handle given) {
   return loss;
 }
 
-double diverge(py::handle given) {
+double evaluate_pair(py::handle given) {
   StagedProblem problem = read_rows(given);
   read_matrix(FX_FIELD(given, teacher), problem.probabilities);
-  const py::object loss = FX_FIELD(given, loss);
-  const auto [teacher_share, student_share] =
-      FX_FIELD(loss, shares).cast<std::pair<double, double>>();
-  Divergence divergence{teacher_share, student_share, 0};
-  read_number(FX_FIELD(loss, teacher_softcap), divergence.teacher_softcap);
-  read_number(FX_FIELD(loss, softcap), problem.softcap);
-  read_number(FX_FIELD(loss, temperature), problem.temperature);
-  problem.divergence = &divergence;
+  Divergence divergence{};
+  read_divergence(FX_FIELD(given, loss), divergence, problem);
   double value = 0;
   without_gil([&] { value = evaluate_stages(problem); });
   return value;
@@ -73,7 +67,7 @@ PYBIND11_MODULE(_xent_core, module, py::mod_gil_not_used()) {
   py::register_local_exception_translator(translate_bad_label);
   module.def("evaluate", evaluate_problem);
   module.def("evaluate_dense", evaluate_dense);
-  module.def("diverge", diverge);
+  module.def("evaluate_divergence", evaluate_pair);
   module.def("entropy", entropy);
   module.def("scan", scan_problem);
   module.def("measure", measure_problem);

@@ -80,6 +80,17 @@ inline void read_loss(py::handle loss, Problem& problem) {
   read_number(FX_FIELD(loss, focal_gamma), problem.focal_gamma);
 }
 
+// The problem points to `divergence` afterwards.
+inline void read_divergence(py::handle loss, Divergence& divergence, StagedProblem& problem) {
+  const py::tuple shares = FX_FIELD(loss, shares);
+  divergence.teacher_share = shares[0].cast<double>();
+  divergence.student_share = shares[1].cast<double>();
+  read_number(FX_FIELD(loss, teacher_softcap), divergence.teacher_softcap);
+  read_number(FX_FIELD(loss, softcap), problem.softcap);
+  read_number(FX_FIELD(loss, temperature), problem.temperature);
+  problem.divergence = &divergence;
+}
+
 // Runs `work` without the GIL. At exit, Python ends a daemon thread that asks for it back, by
 // unwinding. That would abort in a guard's destructor, so the thread waits for the end here.
 template <class Work>

@@ -5,9 +5,9 @@ from typing import Final, Literal, TypeAlias
 
 import numpy as np
 
-from fused_xent._api.batch import Batch
 from fused_xent._api.loss import cross_entropy
 from fused_xent._backends.protocol import Array
+from fused_xent._host.batch import Batch
 from fused_xent._inputs.arrays import as_logits
 from fused_xent._inputs.outputs import empty_like
 from fused_xent._inputs.targets import LabelError

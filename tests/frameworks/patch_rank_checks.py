@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 
-from fused_xent.torch._dtensor import whole
+from fused_xent.torch._distributed.dtensor import whole
 from fused_xent.transformers import _expression_loss, patch
 from tiny_models import CLASSES, assert_same_step, batch, step, tiny
 

@@ -114,7 +114,7 @@ def check_the_documented_shards():
 def check_first_derivatives_run_on_the_kernel():
     logits, y = randn(6, 13), torch.tensor([0, 12, -100, 4, 7, 3])
     options = {"focal_gamma": 2, "z_loss": 0.1}
-    with mock.patch.object(_formulas, "loss", side_effect=AssertionError):
+    with mock.patch.object(_formulas, "cross_entropy", side_effect=AssertionError):
         got = cross_entropy(logits[:, own], y, process_group=group, **options)
         ours = torch.autograd.grad(got, logits)[0]
         linear_cross_entropy(logits, randn(13, 13)[own], y, process_group=group).backward()

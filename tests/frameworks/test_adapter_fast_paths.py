@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from fused_xent._api.batch import Batch
+from fused_xent._host.batch import Batch
 from support import batch, soft_targets
 
 

@@ -19,8 +19,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from fused_xent._inputs.tensors import to_library_of, view_of_torch
-from fused_xent.torch import CrossEntropyLoss, _formulas, _kernel, cross_entropy, token_log_probs
-from fused_xent.torch._call import read_call
+from fused_xent.torch import CrossEntropyLoss, _formulas, _routing, cross_entropy, token_log_probs
+from fused_xent.torch._arguments import read_call
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -43,9 +43,9 @@ def test_pytorchs_own_samples():
 
 @pytest.mark.parametrize("on_kernel", [True, False])
 def test_random_problems_keep_the_contract(on_kernel, monkeypatch):
-    monkeypatch.setattr(_formulas, "_PIECE", 60)
+    monkeypatch.setattr(_formulas, "_BLOCK", 60)
     if not on_kernel:
-        monkeypatch.setattr(_kernel, "serves", lambda logits, call: False)
+        monkeypatch.setattr(_routing, "choose_route", lambda *_: _routing.FORMULAS)
 
     def xent(logits, targets, out, extras, grad_scale=1.0, **options):
         def tensor(value):
@@ -110,14 +110,21 @@ def test_gradcheck_and_gradgradcheck(soft, reduction, all_inputs):
 def test_opcheck(reduction, dtype):
     x = torch.randn(4, 7, 3).to(dtype).transpose(1, 2)[:, :, :-1]
     targets, per_row = (torch.randint(3, (4, 6)), torch.rand(3), None), reduction == "none"
-    call = read_call(1, reduction, None, -100, 0.1).pack()
-    upstream, ops = torch.rand((4, 6) if per_row else ()), torch.ops.fused_xent
-    torch.library.opcheck(ops.gradient.with_numbers, (upstream, None, x, *targets, *call))
-    torch.library.opcheck(ops.loss.with_numbers, (x.requires_grad_(), *targets, per_row, *call))
-    layer = (torch.randn(shape).to(dtype).requires_grad_() for shape in [(4, 6, 5), (3, 5), (3,)])
-    plan = dtype, 7, "" if per_row else "input weight bias", per_row
-    call = read_call(-1, reduction, None, -100, 0.1).pack()
-    torch.library.opcheck(ops.linear.with_numbers, (*layer, *targets, *plan, None, None, *call))
+    options = {"reduction": reduction, "ignore_index": -100, "label_smoothing": 0.1}
+    call = read_call("cross_entropy", options | {"axis": 1}).pack()
+    upstreams, ops = [torch.rand((4, 6) if per_row else ())], torch.ops.fused_xent
+    torch.library.opcheck(ops.gradient.with_numbers, (x, *targets, None, upstreams, False, *call))
+    torch.library.opcheck(ops.loss.with_numbers, (x.requires_grad_(), *targets, *call))
+    layer = [torch.randn(shape).to(dtype) for shape in [(4, 6, 5), (3, 5), (3,)]]
+    call, rest = (
+        read_call("cross_entropy", options).pack(),
+        (None, None, None, *targets, dtype, dtype, 7),
+    )
+    backward = *layer, *rest, "111000", False, upstreams, None, *call
+    torch.library.opcheck(ops.linear_gradients.with_numbers, backward)
+    plan = "000000" if per_row else "111000", per_row
+    layer = [t.requires_grad_() for t in layer]
+    torch.library.opcheck(ops.linear.with_numbers, (*layer, *rest, *plan, *call))
 
 
 def _scaled_in_place(f, x, y):

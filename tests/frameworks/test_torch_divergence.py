@@ -212,7 +212,7 @@ def test_log_probabilities_from_hidden_states(several, chunk_size, used):
 
 @pytest.mark.parametrize("several", [False, True])
 def test_a_chunk_whose_backward_pass_runs_in_parts(monkeypatch, several):
-    monkeypatch.setattr("fused_xent.torch._linear_log_probs._LEAST_PART", 3 * 11)
+    monkeypatch.setattr("fused_xent.torch._losses.log_probs._BLOCK", 3 * 11)
     (x, w), index = randn((2, 4, 3), (11, 3)), some_tokens(several)
     want = with_gradients(by_the_book(F.linear(x, w), index), (x, w))
     assert_close(with_gradients(linear_token_log_probs(x, w, index, **OPTIONS), (x, w)), want)

@@ -8,12 +8,11 @@ from torch.testing import assert_close
 
 from fused_xent.torch import (
     LinearCrossEntropyLoss,
-    _kernel,
-    _products,
-    _route,
+    _kernels,
     cross_entropy,
     linear_cross_entropy,
 )
+from fused_xent.torch._linear import chunks, products
 
 
 def layer(dtype=torch.float64, shape=(3, 11), features=6, classes=13):
@@ -41,9 +40,9 @@ def with_gradients(function, x, w, b, y, upstream, **options):
 @pytest.fixture(params=["as float32", "native"])
 def _half_products(request, monkeypatch):
     """Both ways to multiply half types, whichever this CPU would get; and several blocks."""
-    monkeypatch.setattr(_products, "_BLOCK", 24)
+    monkeypatch.setattr(products, "_BLOCK", 24)
     emulated = () if request.param == "native" else (torch.bfloat16, torch.float16)
-    monkeypatch.setattr(_products, "_EMULATED_TYPES", emulated)
+    monkeypatch.setattr(products, "_EMULATED_TYPES", emulated)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1, 7])
@@ -154,8 +153,8 @@ def test_chunks_that_no_kernel_serves(monkeypatch):
     x, w, b, y = layer()
     x.data[0, 0], y[0, 0] = torch.nan, -100
     want = with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1)
-    monkeypatch.setattr(_route, "on_host", lambda tensor: False)
-    monkeypatch.setattr(_kernel, "serves", lambda logits, call: False)
+    monkeypatch.setattr(chunks, "on_host", lambda tensor: False)
+    monkeypatch.setattr(_kernels, "choose_kernel", lambda *_: _kernels.operations)
     assert_close(with_gradients(fused, x, w, b, y, 2.0, z_loss=0.1, chunk_size=4), want)
 
 

@@ -10,9 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fused_xent.torch as ours
 
-# At a graph break, Dynamo looks at `.grad` and hides its own warning, unless that is an error.
-pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
-
 # Row 1 does not count, row 2 is confident, and the bias masks the last class of all rows.
 X = torch.tensor([[0, 1, -1, 5], [2, 0, 1, 5], [12, 0, -2, 5], [-1, 0.5, 3, 5]])
 HEAD, BIAS = torch.eye(4), torch.tensor([0, 0, 0, -math.inf])
@@ -82,7 +79,7 @@ def by_jacobian(jacobian, upstream):
 
 def compiled(f, upstream):
     torch.compiler.reset()
-    return backward(torch.compile(f, backend="aot_eager"), upstream)
+    return backward(torch.compile(f, backend="aot_eager", fullgraph=True), upstream)
 
 
 def transformed(f, upstream):
@@ -121,10 +118,6 @@ def test_each_row_gets_its_own_upstream_gradient(name, is_linear, mode):
     def f(x):
         return loss(is_linear, x)
 
-    if (name, mode) == ("divergence", "forward mode"):
-        with pytest.raises(NotImplementedError, match="jvp"):  # The manual states this limit.
-            JACOBIANS[mode](f)
-        return
     for uncounted in [math.inf] if mode == "compiled" else [1, math.inf, math.nan]:
         upstream = torch.tensor([0.7, uncounted, -2, 1.3])
         if mode in MODES:

@@ -16,7 +16,7 @@ from fused_xent.torch import _formulas, cross_entropy, linear_cross_entropy, tok
 
 @pytest.fixture
 def without_formulas(monkeypatch):
-    monkeypatch.setattr(_formulas, "loss", None)
+    monkeypatch.setattr(_formulas, "cross_entropy", None)
 
 
 def problem(*shape):
@@ -85,9 +85,10 @@ def test_a_subclass_that_only_marks_a_tensor():
 @pytest.mark.parametrize("gap", [0.05, 1, 1e4, 1e12, 1e30])
 def test_the_focal_formulas_hold_however_low_the_label_lies(gap):
     x, y = torch.tensor([[2 - gap, 0, 1, 2]], dtype=torch.float64), torch.tensor([0])
-    loss = cross_entropy(x.requires_grad_(), y, focal_gamma=2)
-    grads = (torch.autograd.grad(loss, x, None, True, graph) for graph in (True, False))
-    assert_close(*grads, rtol=1e-13, atol=0)
+    x, weight = x.requires_grad_(), torch.ones(4, dtype=torch.float64)
+    # A weight that learns takes the call to the formulas.
+    losses = [cross_entropy(x, y, w, focal_gamma=2) for w in (None, weight.requires_grad_())]
+    assert_close(*(torch.autograd.grad(loss, x) for loss in losses), rtol=1e-13, atol=0)
 
 
 def test_a_numpy_number_as_an_option_when_compiled():

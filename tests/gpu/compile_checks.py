@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 import fused_xent
-from fused_xent._spec.divergence import Divergence
-from fused_xent.torch import _triton
-from fused_xent.torch._call import Targets, read_call
+from fused_xent.torch._arguments import read_call
+from fused_xent.torch._call import Targets
+from fused_xent.torch._kernels import triton
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from machine_code import compiling_for, disassemble, loops
@@ -66,10 +66,10 @@ def check_every_branch_of_the_kernels():
         compile_call(ones(2, 3), -1, function)
     assert len(compile_call(x, label_smoothing=0.1)) == 3  # Few long rows take the stages apart.
     with compiling_for(target):
-        for reduction, upstream, loss in ("mean", ones(()), None), ("none", ones(2), Divergence()):
-            given = ones(2, 3), Targets(ones(2, 3)), read_call(-1, reduction, None)
-            kept = _triton.evaluate(*given, divergence=loss, keeps=True)[1]
-            _triton.write(*given, kept, ones(2, 3), upstream, loss)
+        for reduction, form in ("mean", "cross_entropy"), ("none", "divergence"):
+            given = ones(2, 3), Targets(ones(2, 3)), read_call(form, {"reduction": reduction})
+            (loss,), kept = triton.evaluate(*given, keeps=True)
+            triton.write(*given, kept, ones(2, 3), torch.ones_like(loss))
 
 
 check_rows_and_numbers_do_not_compile_anew()

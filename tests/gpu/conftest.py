@@ -74,7 +74,7 @@ def accelerator(request, device, monkeypatch):
     """A device for the torch adapter, with Triton or without. CPU tensors can pass for its own."""
     import torch._dynamo  # It notes the attributes of tensors, and must see the real ones.
 
-    from fused_xent.torch._self_check import CROSS_ENTROPY, DIVERGENCE
+    from fused_xent.torch._kernels.self_check import CROSS_ENTROPY, DIVERGENCE
 
     if request.param == "operations" or not HAS_GPU:
         for check in CROSS_ENTROPY, DIVERGENCE:

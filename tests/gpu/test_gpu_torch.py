@@ -22,8 +22,6 @@ import test_torch_divergence
 from fused_xent._backends.protocol import Shard
 from fused_xent._inputs.tensors import to_library_of, view_of_torch
 from fused_xent.torch import (
-    _self_check,
-    _triton,
     cross_entropy,
     divergence,
     linear_cross_entropy,
@@ -31,7 +29,8 @@ from fused_xent.torch import (
     linear_token_log_probs,
     token_log_probs,
 )
-from fused_xent.torch._products import Products
+from fused_xent.torch._kernels import self_check, triton
+from fused_xent.torch._linear.products import Products
 from torch_models import eager, transformed
 
 
@@ -73,7 +72,7 @@ def record_launches(monkeypatch):
 
 
 def seeds(device):
-    return range(40 if _self_check.CROSS_ENTROPY.passes(torch.device(device)) else 600)
+    return range(40 if self_check.CROSS_ENTROPY.passes(torch.device(device)) else 600)
 
 
 @pytest.mark.parametrize("way", [eager, transformed])
@@ -170,10 +169,10 @@ def test_shards_of_one_rank_and_of_three(accelerator, monkeypatch):
             sent.append(own)
             return torch.stack(sent[:3])
 
-        monkeypatch.setattr(_triton, "all_gather", gather)
+        monkeypatch.setattr(triton, "all_gather", gather)
         for turn, own in enumerate(2 * shards):
             monkeypatch.setattr(
-                "fused_xent.torch._loss.with_shard",
+                "fused_xent.torch._entries.with_shard",
                 lambda *a, own=own: a[-1]._replace(group=a[0], shard=Shard(own.start, 300)),
             )
             local = targets[:, own] if targets.ndim == 2 else targets

@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from test_gpu_torch import problem, record_launches, with_gradients
 from torch.testing import assert_close
 
-from fused_xent.torch import _products, _self_check, cross_entropy, divergence
-from fused_xent.torch._self_check import CROSS_ENTROPY, DIVERGENCE
+from fused_xent.torch import cross_entropy, divergence
+from fused_xent.torch._kernels import self_check
+from fused_xent.torch._kernels.self_check import CROSS_ENTROPY, DIVERGENCE
+from fused_xent.torch._linear import products
 
 on_triton = pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
 
@@ -23,9 +25,9 @@ on_triton = pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
 @pytest.fixture
 def unchecked(accelerator, monkeypatch):
     """A device on which no check has run yet."""
-    monkeypatch.setattr(_self_check, "_GPU", accelerator)
-    for check in CROSS_ENTROPY, DIVERGENCE, _products.HALF_PRODUCTS:
-        fresh = _self_check.Check(check._subject, check._solve)
+    monkeypatch.setattr(self_check, "_GPU", accelerator)
+    for check in CROSS_ENTROPY, DIVERGENCE, products.HALF_PRODUCTS:
+        fresh = self_check.Check(check._subject, check._solve)
         monkeypatch.setattr(check, "failure", fresh.failure)
         monkeypatch.setattr(check, "passes", fresh.passes)
     return accelerator
@@ -117,14 +119,14 @@ def test_the_float32_sum_of_half_products(unchecked, monkeypatch, fault):
         (total.copy_ if first and fault != "keeps the first" else total.add_)(product)
 
     if fault or unchecked == "cpu":
-        monkeypatch.setattr(_products, "_add_half_product", add)
-    monkeypatch.setattr(_products, "_can_sum_halves", lambda _: True)
+        monkeypatch.setattr(products, "_add_half_product", add)
+    monkeypatch.setattr(products, "_can_sum_halves", lambda _: True)
     x = torch.ones(3, 2, dtype=torch.bfloat16, device=unchecked)
     total = torch.full((2, 2), torch.nan, device=unchecked)
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "fused-xent")
         for first in True, False:
-            _products.add_weight_gradient(total, x, x, first)
+            products.add_weight_gradient(total, x, x, first)
     assert (total == 6).all()
     assert ["cuBLAS" in str(warning.message) for warning in caught] == [True] * bool(fault)
 
@@ -132,12 +134,13 @@ def test_the_float32_sum_of_half_products(unchecked, monkeypatch, fault):
 def test_without_triton_there_is_one_warning_and_the_cpu_never_imports_it():
     done = run_python("""
         import sys, warnings, torch
-        from fused_xent.torch import _self_check, cross_entropy
+        from fused_xent.torch import cross_entropy
+        from fused_xent.torch._kernels import self_check
         cross_entropy(torch.zeros(1, 2, requires_grad=True), torch.tensor([0])).backward()
         assert "triton" not in sys.modules
-        sys.modules["triton"], _self_check._GPU = None, "cpu"
+        sys.modules["triton"], self_check._GPU = None, "cpu"
         warnings.simplefilter("always")
-        assert not any(_self_check.CROSS_ENTROPY.passes(torch.device("cpu")) for _ in range(2))
+        assert not any(self_check.CROSS_ENTROPY.passes(torch.device("cpu")) for _ in range(2))
     """)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("computes with torch operations") == 1
@@ -193,7 +196,9 @@ def test_the_jit_tracer_does_not_see_a_check(device):
 def test_the_first_call_of_a_process_may_not_synchronise(way):
     done = run_python(f"""
         import torch, warnings
-        from fused_xent.torch import _products, _self_check, divergence, linear_cross_entropy
+        from fused_xent.torch import divergence, linear_cross_entropy
+        from fused_xent.torch._kernels import self_check
+        from fused_xent.torch._linear import products
         warnings.filterwarnings("error", "fused-xent")
         x, w = (torch.randn(n, 8, device="cuda").bfloat16().requires_grad_() for n in (96, 301))
         y, teacher = torch.arange(96, device="cuda"), torch.randn_like(x)
@@ -220,7 +225,7 @@ def test_the_first_call_of_a_process_may_not_synchronise(way):
             got = step()
             assert torch.cuda.get_sync_debug_mode() == 2
             torch.cuda.set_sync_debug_mode("default")
-        checks = _self_check.CROSS_ENTROPY, _self_check.DIVERGENCE, _products.HALF_PRODUCTS
+        checks = self_check.CROSS_ENTROPY, self_check.DIVERGENCE, products.HALF_PRODUCTS
         assert [check.failure.cache_info().misses for check in checks] == [1, 1, 1]
         torch.testing.assert_close(list(got), list(step()), rtol=2e-2, atol=1e-3)
     """)

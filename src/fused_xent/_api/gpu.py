@@ -1,13 +1,12 @@
-"""Hands array calls on a GPU to the torch adapter, which owns memory, streams and Triton there."""
+"""Finds the array calls that run on a GPU. Torch is imported at the first of them."""
 
-import importlib
 import importlib.util
 from types import ModuleType
 
 from fused_xent._inputs.tensors import Data, on_gpu
 
 
-def serves(array: Data, backend: str | None) -> bool:
+def is_needed(array: Data, backend: str | None) -> bool:
     return backend == "triton" or on_gpu(array)
 
 
@@ -17,4 +16,6 @@ def calls(backend: str | None) -> ModuleType:
         raise ValueError(f"backend must be None or 'triton' for arrays on a GPU, got {backend!r}")
     if importlib.util.find_spec("torch") is None:
         raise ValueError("arrays on a GPU and backend='triton' need torch, which is not installed")
-    return importlib.import_module("fused_xent.torch._arrays")
+    from fused_xent._gpu import arrays
+
+    return arrays

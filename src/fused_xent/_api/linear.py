@@ -1,21 +1,19 @@
 """A linear layer and the loss in one, without holding the logits."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fused_xent._api import gpu
-from fused_xent._api.batch import Batch, without_logits
-from fused_xent._api.chunks import LinearLoss, choose_chunk_size, split_rows
 from fused_xent._backends.protocol import FLOAT32, FLOAT64
+from fused_xent._host.batch import Batch, without_logits
+from fused_xent._host.chunks import LinearLoss, even_chunk_size, most_chunk_rows, split_rows
 from fused_xent._inputs.arrays import as_logits
-from fused_xent._inputs.axes import Axes
-from fused_xent._inputs.targets import Shaped
+from fused_xent._inputs.linear import check_chunk_size, check_linear_shapes
 from fused_xent._inputs.tensors import Data, to_library_of
 from fused_xent._runtime.float_mode import default_float_mode
-from fused_xent._spec.checks import FINITE, check_integer, check_number
+from fused_xent._spec.checks import FINITE, check_number
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent._spec.reduction import PER_ROW, SUM, Kind, Reduction
 
@@ -25,28 +23,6 @@ class LinearResult(NamedTuple):
     grad_x: Data
     grad_weight: Data
     grad_bias: Data
-
-
-def check_linear_shapes(
-    names: Sequence[str], x: Shaped, weight: Shaped, bias: Shaped | None
-) -> Axes:
-    """Return the axes of the logits. `names` are the caller's for the three arrays."""
-    if not len(x.shape) or len(weight.shape) != 2 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"{names[0]} and {names[1]} must have shapes (..., features) and (classes, features), "
-            f"got {tuple(x.shape)} and {tuple(weight.shape)}"
-        )
-    classes = weight.shape[0]
-    if bias is not None and tuple(bias.shape) != (classes,):
-        raise ValueError(f"{names[2]} must have shape ({classes},), got {tuple(bias.shape)}")
-    return Axes(names[1], (*x.shape[:-1], classes), -1)
-
-
-def check_chunk_size(given: int | None) -> int | None:
-    size = None if given is None else check_integer("chunk_size", given)
-    if size is not None and size < 1:
-        raise ValueError(f"chunk_size must be at least 1, got {size}")
-    return size
 
 
 @default_float_mode
@@ -76,7 +52,7 @@ def fused_linear_xent(
     other options are those of `fused_softmax_xent`.
     """
     loss = CrossEntropy(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
-    if gpu.serves(x, backend):
+    if gpu.is_needed(x, backend):
         arrays = gpu.calls(backend).Arrays(backend, x, targets, weight, sample_weight, "x")
         options = reduction, normalizer, grad_scale, check_chunk_size(chunk_size)
         return LinearResult(*arrays.linear(linear_weight, linear_bias, loss, *options))
@@ -92,7 +68,7 @@ def fused_linear_xent(
     # NumPy has no fast product for half types.
     dtype = FLOAT64 if FLOAT64 in (inputs.dtype, matrix.dtype) else FLOAT32
     rows, row_bytes = len(row_weights), axes.classes * dtype.itemsize
-    size = check_chunk_size(chunk_size) or choose_chunk_size(rows, row_bytes)
+    size = check_chunk_size(chunk_size) or even_chunk_size(rows, most_chunk_rows(row_bytes))
     is_soft = batch.labels is None
     objective = LinearLoss(
         x=inputs.reshape(rows, inputs.shape[-1]),

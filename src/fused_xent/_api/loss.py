@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from fused_xent._api import gpu
-from fused_xent._api.batch import Batch, Result
 from fused_xent._backends import evaluate_dense
+from fused_xent._host.batch import Batch
 from fused_xent._inputs.arrays import as_logits
-from fused_xent._inputs.outputs import check_out, empty_like
+from fused_xent._inputs.outputs import Result, check_out, empty_like
 from fused_xent._inputs.tensors import Data, mark_written, to_library_of
 from fused_xent._runtime import threads
 from fused_xent._spec.checks import FINITE, cached, check_number
@@ -63,10 +63,10 @@ def fused_softmax_xent(
     loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     names = () if type(extras) is tuple and not extras else loss.check_extras(extras)
     is_plain = type(logits) is np.ndarray and backend in _CPP
-    if not is_plain and gpu.serves(logits, backend):
+    if not is_plain and gpu.is_needed(logits, backend):
         arrays = gpu.calls(backend).Arrays(backend, logits, targets, weight, sample_weight)
-        found: Result = arrays.fused(loss, axis, reduction, normalizer, grad_scale, names, out)
-        return found
+        fused: Result = arrays.fused(loss, axis, reduction, normalizer, grad_scale, names, out)
+        return fused
     reducing = _make_reduction(reduction, normalizer)
     if type(grad_scale) is not float or grad_scale != 1:
         grad_scale = check_number("grad_scale", grad_scale, FINITE)
@@ -131,7 +131,7 @@ def cross_entropy(
 ) -> Data:
     """Return the loss of `fused_softmax_xent` alone. Allocates nothing of the logits' size."""
     loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
-    if gpu.serves(logits, backend):
+    if gpu.is_needed(logits, backend):
         arrays = gpu.calls(backend).Arrays(backend, logits, targets, weight, sample_weight)
         return arrays.loss(loss, axis, reduction, normalizer)
     reducing, value = _make_reduction(reduction, normalizer), None

@@ -64,7 +64,7 @@ def log_softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data
 
 
 def _normalise(x: Data, axis: Axis, form: SoftmaxForm, backend: str | None) -> Data:
-    if gpu.serves(x, backend):
+    if gpu.is_needed(x, backend):
         return gpu.calls(backend).normalise(x, axis, form)
     rows = _Rows("x", x, axis)
     out = empty_like(rows.values)
@@ -78,7 +78,7 @@ def logsumexp(
     x: Data, axis: Axis = -1, *, keepdims: bool = False, backend: str | None = None
 ) -> Data:
     """Return log(sum(exp(x))) over `axis`: float64 for float64, else float32."""
-    if gpu.serves(x, backend):
+    if gpu.is_needed(x, backend):
         return gpu.calls(backend).logsumexp(x, axis, keepdims)
     rows = _Rows("x", x, axis)
     problem = Problem(rows.matrix, _NO_OPTIONS, threads.count, softmax_form="softmax")

@@ -29,9 +29,6 @@ LOSS_TYPES: Final[dict[DType, DType]] = {
     FLOAT64: FLOAT64,
 }
 
-# Below this `rest`, the top class is alone: no other has e = 1.
-LONE_TOP_REST: Final = 0.9
-
 # Here z is the logits after the softcap, e = exp((z - max) / temperature), and a is the target
 # mass from probabilities and smoothing. A label's own mass is added in the finish stage.
 STATISTICS: Final = np.dtype(
@@ -117,7 +114,7 @@ class Backend(Protocol):
         Returns the reduced loss, rounded to its type, unless the problem has `row_loss`.
         """
 
-    def diverge(self, problem: DivergenceProblem, /) -> float:
+    def evaluate_divergence(self, problem: DivergenceProblem, /) -> float:
         """As `evaluate`, for a divergence."""
 
     def entropy(self, weights: Array, entropies: Array, threads: int, /) -> None:

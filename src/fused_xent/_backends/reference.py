@@ -4,10 +4,8 @@ import math
 
 import numpy as np
 
-from fused_xent._backends.divergence_formulas import divergence_rows
 from fused_xent._backends.protocol import (
     FLOAT64,
-    LONE_TOP_REST,
     LOSS_TYPES,
     STATISTICS,
     Array,
@@ -16,6 +14,8 @@ from fused_xent._backends.protocol import (
     Problem,
     Shard,
 )
+from fused_xent._formulas.cross_entropy import LONE_TOP_REST
+from fused_xent._formulas.divergence import divergence_rows
 from fused_xent._runtime.float_mode import default_float_mode
 
 
@@ -169,7 +169,7 @@ def evaluate(problem: Problem, /) -> float:
 
 
 @default_float_mode
-def diverge(problem: DivergenceProblem, /) -> float:
+def evaluate_divergence(problem: DivergenceProblem, /) -> float:
     x, teacher, loss = _as_rows(problem.logits), _as_rows(problem.teacher), problem.loss
     if problem.logits.dtype == FLOAT64 and loss.temperature != 1:
         x, teacher = x.astype(np.longdouble), teacher.astype(np.longdouble)  # See `exponentiate`.

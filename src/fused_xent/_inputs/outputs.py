@@ -1,4 +1,4 @@
-"""Where a gradient goes: a new array, or the caller's `out`."""
+"""What a call returns, and where its gradient goes: a new array, or the caller's `out`."""
 
 from typing import Final
 
@@ -10,6 +10,23 @@ from fused_xent._inputs.tensors import Data, is_torch, to_numpy
 
 # From this size on, outputs start on a cache line: stores are faster, and JAX needs no copy.
 _ALIGN_FROM: Final = 1 << 20
+
+
+class Result(tuple[Data, Data]):
+    """Unpacks to `(loss, grad)`. Each requested extra is an attribute."""
+
+    logsumexp: Data
+    entropy: Data
+    prediction: Data
+    hessian: Data
+
+    @property
+    def loss(self) -> Data:
+        return self[0]
+
+    @property
+    def grad(self) -> Data:
+        return self[1]
 
 
 def empty_like(logits: Array) -> Array:

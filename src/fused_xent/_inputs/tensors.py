@@ -1,8 +1,8 @@
 """Tensors of torch and JAX as NumPy arrays and back, without copies or importing either."""
 
-import ctypes
 import functools
 import sys
+from types import SimpleNamespace
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -14,10 +14,6 @@ Data: TypeAlias = Any
 
 # DLPack's device types for the CPU, and for its memory when CUDA or ROCm has pinned it.
 _HOST_MEMORY: Final = (1, 3, 11)
-
-
-class _Memory(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
-    """The memory from an address on, as a buffer that keeps its `owner` alive."""
 
 
 def is_torch(value: object) -> bool:
@@ -56,7 +52,11 @@ def numpy_type(dtype: object) -> DType:
 
 
 def view_of_torch(tensor: Data) -> Array:
-    """A tensor's memory as an array. `Tensor.numpy` would leave its storage unresizable."""
+    """A tensor's memory as an array, which keeps the tensor alive.
+
+    `Tensor.numpy` would leave its storage unresizable. NumPy's DLPack has no bfloat16, and in
+    version 2.0 no writing.
+    """
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     dtype, address = numpy_type(tensor.dtype), tensor.data_ptr()
@@ -64,10 +64,15 @@ def view_of_torch(tensor: Data) -> Array:
         if tensor.numel():
             raise RuntimeError("the tensor has no memory of its own, or its storage was freed")
         return np.empty(tensor.shape, dtype)
-    memory = _Memory.from_address(address)
-    memory.owner = tensor
-    strides = None if tensor.is_contiguous() else [s * dtype.itemsize for s in tensor.stride()]
-    return np.ndarray(tensor.shape, dtype, memory, 0, strides)
+    size = dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"V{size}",
+        "shape": tensor.shape,
+        "strides": None if tensor.is_contiguous() else tuple(s * size for s in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
 def to_numpy(name: str, value: Data) -> Array:

@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final, NamedTuple, TypeVar, cast
 
 T = TypeVar("T")
@@ -53,6 +53,11 @@ def check_integer(name: str, value: object) -> int:
 _PLAIN_TYPES = frozenset({type(None), int, float, str})
 
 
+def are_plain(values: Iterable[object]) -> bool:
+    """Whether a cache can go by them. A tensor hashes by identity, and its value can change."""
+    return _PLAIN_TYPES.issuperset(map(type, values))
+
+
 def cached(make: Callable[..., T]) -> Callable[..., T]:
     """Training repeats its options, and checking them anew costs as much as a small batch."""
 
@@ -62,7 +67,7 @@ def cached(make: Callable[..., T]) -> Callable[..., T]:
     def lookup(*given: object) -> T:
         types = tuple(map(type, given))
         if not _PLAIN_TYPES.issuperset(types):
-            return make(*given)  # A tensor hashes by identity, and its value can change.
+            return make(*given)
         value = made.get((given, types))
         if value is None:
             if len(made) >= 128:

@@ -1,7 +1,7 @@
 """The divergence between a student's softmax and a teacher's, and its options."""
 
 import dataclasses
-from typing import Final
+from typing import ClassVar, Final
 
 from fused_xent._spec import checks
 
@@ -23,6 +23,8 @@ class Divergence:
     teacher_softcap: float | None = None
     # The student's share of the mixture. It is kept apart, because 1 - (1 - beta) is not beta.
     student_share: float | None = None
+    # Where code serves both losses, the teacher takes the place of probability targets.
+    ignore_index: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         for name, allowed in RANGES.items():
@@ -39,6 +41,9 @@ class Divergence:
         """The same loss with the roles exchanged, whose gradient is the teacher's."""
         teacher, student = self.shares
         return Divergence(student, self.temperature, self.teacher_softcap, self.softcap, teacher)
+
+    def check_probability_targets(self) -> None:
+        """No option rules them out."""
 
     def suits_float32(self) -> bool:
         sizes = *self.shares, self.temperature, self.softcap, self.teacher_softcap

@@ -9,8 +9,8 @@ from typing import Final, NamedTuple
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from fused_xent._api.chunks import LinearLoss, choose_chunk_size, split_rows
 from fused_xent._backends.protocol import Array
+from fused_xent._host.chunks import LinearLoss, even_chunk_size, most_chunk_rows, split_rows
 from fused_xent._inputs.tensors import Data
 from fused_xent._runtime.threads import get_num_threads
 from fused_xent._spec.cross_entropy import CrossEntropy
@@ -61,7 +61,7 @@ class Objective(NamedTuple):
         """
         rows, weights = len(self.labels), self.row_weights / self.row_weights.sum()
         threads = max(1, min(get_num_threads(), rows * self.classes // _LOGITS_PER_THREAD))
-        size = choose_chunk_size(rows, self.classes * self.X.dtype.itemsize)
+        size = even_chunk_size(rows, most_chunk_rows(self.classes * self.X.dtype.itemsize))
         parts = [
             LinearLoss(
                 self.X,

@@ -1,32 +1,43 @@
 """The checked arguments of a call, and their form in the signature of an operator."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Final, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from fused_xent._backends.protocol import Shard
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import check_weight_shapes, holds_labels
-from fused_xent._spec.checks import cached, check_constant, check_integer
-from fused_xent._spec.cross_entropy import RANGES, CrossEntropy
+from fused_xent._spec import cross_entropy, divergence
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent._spec.divergence import Divergence
 from fused_xent._spec.reduction import PER_ROW, Reduction
-from fused_xent.torch import _route
+from fused_xent.torch._tensors import widest_type
 
 Number: TypeAlias = Tensor | float
+Form: TypeAlias = Literal["cross_entropy", "divergence", "log_probs"]
+# The loss or the log-probabilities, and then the extras.
+Outputs: TypeAlias = tuple[Tensor, ...]
+# A gradient for each output, or None for one that is not used.
+Upstreams: TypeAlias = Sequence[Tensor | None]
+# What a forward pass leaves for the backward pass, which can also do without.
+Kept: TypeAlias = Sequence[Tensor | None]
 
-_FLOATS: Final = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-LOSS_FIELDS: Final = tuple(field.name for field in dataclasses.fields(CrossEntropy))
-_DEFAULTS: Final = {name: getattr(CrossEntropy, name) for name in RANGES}
+_DEFAULTS: Final = {
+    "cross_entropy": {name: getattr(CrossEntropy, name) for name in cross_entropy.RANGES},
+    "divergence": {name: getattr(Divergence, name) for name in divergence.RANGES},
+}
+# How Call.pack() appears in a signature, where it comes last.
+PACKED_CALL: Final = (
+    "Tensor[] numbers, str names, str form, int? ignore_index, str reduction, int axis, str extras"
+)
 
 
 class Targets(NamedTuple):
-    target: Tensor
+    target: Tensor  # labels, probabilities, or a teacher's logits
     weight: Tensor | None = None
     sample_weight: Tensor | None = None
 
@@ -37,66 +48,88 @@ class Targets(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What to compute. An option in `unread` takes the place of the one in `loss` or `reduction`.
+    """What to compute.
 
-    Those are tensors without axes that a tracer, a transform or a device keeps from being read.
+    A tracer, a transform or a device can keep a number from being read. It then stays a tensor
+    without axes in `tensor_options`, and takes the place of the one in `loss` or `reduction`.
     """
 
-    loss: CrossEntropy
+    form: Form
+    loss: CrossEntropy | Divergence
     reduction: Reduction
     axis: int
-    unread: dict[str, Tensor]
+    tensor_options: dict[str, Tensor]
+    extras: tuple[str, ...] = ()
     group: ProcessGroup | None = None
     shard: Shard | None = None
 
-    def number(self, name: str) -> Any:
-        """An option of the loss, as a number or a tensor."""
-        if name not in self.unread:
-            return getattr(self.loss, name)
-        return self.unread[name].to(widest_type(self.unread[name]))
+    def axes(self, logits: Tensor) -> Axes:
+        return Axes("input", tuple(logits.shape), self.axis)
 
-    def uses(self, name: str) -> bool:
-        return name in self.unread or not is_default(getattr(self.loss, name), _DEFAULTS[name])
+    def _numbers(self) -> dict[str, Any]:
+        defaults = _DEFAULTS["divergence" if self.form == "divergence" else "cross_entropy"]
+        numbers = {name: getattr(self.loss, name) for name in defaults}
+        return {name: n for name, n in numbers.items() if not _is_default(n, defaults[name])}
+
+    def _loss_tensors(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.tensor_options.items() if name != "normalizer"}
+
+    def options(self) -> dict[str, Any]:
+        """The numbers of the loss that are turned on. A tensor counts as that."""
+        return self._numbers() | {k: t.to(widest_type(t)) for k, t in self._loss_tensors().items()}
+
+    def per_row(self) -> "Call":
+        return self._replace(reduction=PER_ROW, tensor_options=self._loss_tensors())
 
     def read(
         self, all_devices: bool = False, pick: Callable[[Tensor], Tensor] = Tensor.detach
     ) -> "Call":
-        """Read and check the unread options that are on the CPU, or all of them."""
-        if not self.unread:
+        """Read and check the tensor options that are on the CPU, or all of them."""
+        if not self.tensor_options:
             return self
-        kept = {k: t for k, t in self.unread.items() if not (all_devices or t.is_cpu)}
+        left = {k: t for k, t in self.tensor_options.items() if not (all_devices or t.is_cpu)}
         numbers: dict[str, Any] = {
-            k: pick(t).item() for k, t in self.unread.items() if k not in kept
+            k: pick(t).item() for k, t in self.tensor_options.items() if k not in left
         }
-        reduction = Reduction(
-            self.reduction.kind, numbers.pop("normalizer", self.reduction.normalizer)
-        )
+        normalizer = numbers.pop("normalizer", self.reduction.normalizer)
         loss = dataclasses.replace(self.loss, **numbers)
-        return self._replace(loss=loss, reduction=reduction, unread=kept)
+        reduction = Reduction(self.reduction.kind, normalizer)
+        return self._replace(loss=loss, reduction=reduction, tensor_options=left)
 
-    def pack(self) -> tuple[list[Tensor], str, int | None, str, int]:
+    def read_loss(self) -> "Call":
+        """Read the tensor options on any device, but for the normalizer."""
+        if not (tensors := self._loss_tensors()):
+            return self
+        left = {k: t for k, t in self.tensor_options.items() if k not in tensors}
+        return self._replace(loss=self.per_row().read(all_devices=True).loss, tensor_options=left)
+
+    def pack(self) -> tuple[list[Tensor], str, str, int | None, str, int, str]:
         """Every number becomes a tensor, so that a change to it does not compile anew."""
-        numbers = {name: getattr(self.loss, name) for name in RANGES if self.uses(name)}
+        numbers = self._numbers()
         if self.reduction.normalizer is not None:
             numbers["normalizer"] = self.reduction.normalizer
-        tensors = {k: number_as_tensor(self.unread.get(k, v)) for k, v in numbers.items()}
-        names = " ".join(tensors)
-        return list(tensors.values()), names, self.loss.ignore_index, self.reduction.kind, self.axis
+        numbers = numbers | self.tensor_options
+        tensors, names = [_as_tensor(number) for number in numbers.values()], " ".join(numbers)
+        index, extras = self.loss.ignore_index, " ".join(self.extras)
+        return tensors, names, self.form, index, self.reduction.kind, self.axis, extras
 
     @staticmethod
     def unpack(
-        numbers: list[Tensor], names: str, ignore_index: int | None, reduction: str, axis: int
+        numbers: list[Tensor],
+        names: str,
+        form: Form,
+        ignore_index: int | None,
+        reduction: str,
+        axis: int,
+        extras: str,
     ) -> "Call":
-        unread = dict(zip(names.split(), numbers, strict=True))
-        reducing = Reduction(reduction, 1.0 if "normalizer" in unread else None)
-        return Call(CrossEntropy(ignore_index), reducing, axis, unread)
+        options = dict(zip(names.split(), numbers, strict=True))
+        loss = Divergence() if form == "divergence" else CrossEntropy(ignore_index)
+        reducing = Reduction(reduction, 1.0 if "normalizer" in options else None)
+        return Call(form, loss, reducing, axis, options, tuple(extras.split()))
 
 
-# A call without options, for classes on the last axis.
-EACH_ROW: Final = Call(CrossEntropy(), PER_ROW, -1, {})
-
-
-def is_default(value: float | None, default: float | None) -> bool:
+def _is_default(value: float | None, default: float | None) -> bool:
     """A number that torch.compile keeps symbolic is not, which saves it a guard."""
     is_off = value is None if default is None else value == default
     if torch.compiler.is_compiling():
@@ -104,73 +137,7 @@ def is_default(value: float | None, default: float | None) -> bool:
     return is_off
 
 
-def number_as_tensor(number: Number) -> Tensor:
+def _as_tensor(number: Number) -> Tensor:
     if isinstance(number, Tensor):
         return number.detach()
     return torch.ones((), dtype=torch.float64, device="cpu") * number
-
-
-def _read_call(axis: int, reduction: str, normalizer: Any, *loss_fields: Any) -> Call:
-    fields, unread = dict(zip(LOSS_FIELDS[: len(loss_fields)], loss_fields, strict=True)), {}
-    for name in RANGES:
-        value = fields.get(name)
-        if is_dynamo_compiling() and isinstance(value, np.ndarray):  # It traces NumPy scalars so.
-            fields[name] = value = torch.as_tensor(value)
-        if isinstance(value, Tensor) and value.ndim == 0 and not _can_read(value):
-            check_constant(name, value)
-            unread[name] = fields.pop(name).clone()
-    if isinstance(normalizer, Tensor):
-        if normalizer.numel() != 1:
-            raise ValueError(f"normalizer must be one number, got shape {tuple(normalizer.shape)}")
-        if _can_read(normalizer) and not _route.needs_grad(normalizer):
-            normalizer = normalizer.item()
-        else:
-            unread["normalizer"], normalizer = normalizer.reshape(()).clone(), 1.0
-    loss, axis = CrossEntropy(**fields), check_integer("axis", axis)
-    return Call(loss, Reduction(reduction, normalizer), axis, unread)
-
-
-def _can_read(tensor: Tensor) -> bool:
-    return _route.on_host(tensor) and _route.is_concrete(tensor)
-
-
-_known_call: Final = cached(_read_call)
-
-
-def read_call(*arguments: object) -> Call:
-    """Takes the axis, the reduction, the normalizer, and then the arguments of CrossEntropy."""
-    return (_read_call if is_dynamo_compiling() else _known_call)(*arguments)  # type: ignore[arg-type]
-
-
-def check_floats(name: str, value: object) -> None:
-    if not isinstance(value, Tensor) or value.dtype not in _FLOATS:
-        got = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(f"{name} must be a float16, bfloat16, float32 or float64 tensor, got {got}")
-
-
-def check_reals(name: str, value: object) -> None:
-    if not isinstance(value, Tensor) or value.dtype.is_complex:
-        got = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(f"{name} must be a tensor of real numbers, got {got}")
-
-
-def read_targets(target: Tensor, weight: Tensor | None, sample_weight: Tensor | None) -> Targets:
-    if type(target) is not Tensor or target.dtype.is_complex:
-        check_reals("target", target)
-        target = _route.as_plain(target)
-    if weight is not None:
-        check_reals("weight", weight)
-        weight = _route.as_plain(weight)
-    if sample_weight is not None:
-        check_reals("sample_weight", sample_weight)
-        sample_weight = _route.as_plain(sample_weight)
-    return Targets(target, weight, sample_weight)
-
-
-def loss_type(logits: Tensor) -> torch.dtype:
-    return torch.float64 if logits.dtype == torch.float64 else torch.float32
-
-
-def widest_type(tensor: Tensor) -> torch.dtype:
-    """MPS and some other devices have no float64."""
-    return torch.float64 if tensor.device.type in ("cpu", "cuda") else torch.float32

@@ -1,4 +1,4 @@
-"""The label scan in torch operations."""
+"""The label scan: in torch operations, and on the host, where a bad label raises."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fused_xent._backends.protocol import Array
+from fused_xent._host.batch import Batch, without_logits
 from fused_xent._inputs.axes import Axes
 from fused_xent._inputs.targets import as_int64_label
-from fused_xent.torch import _host, _private, _route
-from fused_xent.torch._call import Call, Targets, widest_type
-from fused_xent.torch._operators import PACKED_CALL, library
+from fused_xent._inputs.tensors import view_of_torch
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent.torch import _operators, _private
+from fused_xent.torch._call import Call, Targets
+from fused_xent.torch._tensors import on_host, widest_type
 
 
 class Scan(NamedTuple):
@@ -22,16 +26,11 @@ class Scan(NamedTuple):
     weight: Tensor | None
     label_weight: Tensor  # NaN for a bad label, for which a device cannot raise
     row_weight: Tensor  # 0 where the row is ignored
+    is_ignored: Tensor | None
     divisor: Tensor
-    # The dropped rows, but for those whose weight of 0 may have a derivative.
-    left_out: Tensor
 
-    def select(self, losses: Tensor) -> Tensor:
-        """A product with 0 would turn an infinite upstream gradient into NaN, and this does not."""
-        return losses.masked_fill(self.left_out, 0)
-
-    def dropped(self) -> Tensor:
-        return (self.row_weight == 0) | (self.divisor == 0)
+    def counted(self) -> Tensor:
+        return (self.row_weight != 0) & (self.divisor != 0)
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Scan":
         per_row = ("labels", "probabilities", "label_weight", "row_weight")
@@ -40,114 +39,131 @@ class Scan(NamedTuple):
         )
 
 
-def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
+def scan(axes: Axes, targets: Targets, call: Call, is_mapped: bool = False) -> Scan:
+    """With `is_mapped` the first axis is that of vmap, and has a divisor for each index."""
     target, classes = targets.target, axes.classes if call.shard is None else call.shard.all_classes
     # Weights may be far outside the range of float32, and still have a mean within it.
     wide = widest_type(target)
     weight = None if targets.weight is None else targets.weight.to(wide)
-    labels = probabilities = given = ignored = valid = None
+    labels = probabilities = is_ignored = is_valid = None
     if targets.check_shapes(axes, classes):
         given = target.reshape(axes.batch_shape)
         whole = given.long()
         labels = whole.clamp(0, classes - 1)
-        valid = labels == whole
+        is_valid = labels == whole
         index = as_int64_label(call.loss.ignore_index, not given.dtype.is_signed)
         if index is not None:
-            ignored = whole == index
-            valid = valid | ignored
+            is_ignored = whole == index
+            is_valid = is_valid | is_ignored
         if given.is_floating_point():
-            valid = valid & (whole == given)
-            ignored = None if ignored is None else ignored & valid
+            is_valid = is_valid & (whole == given)
+            is_ignored = None if is_ignored is None else is_ignored & is_valid
         row_weight = torch.ones_like(labels, dtype=wide)
         label_weight = row_weight if weight is None else weight[labels[None]][0]
-        if target.is_cpu and torch.compiler.is_exporting() and not _private.is_transformed():
-            _private.assert_async(valid.all(), "targets holds a label that is no class")
     else:
         call.loss.check_probability_targets()
         probabilities = target.movedim(axes.axis, -1)
         label_weight = row_weight = torch.ones_like(probabilities[..., 0], dtype=wide)
-    if not all(t.is_cpu for t in call.unread.values()) and call.uses("focal_gamma"):
-        _check_focal_unread(call, labels is not None)
+    if not all(t.is_cpu for t in call.tensor_options.values()):
+        _check_focal_on_device(call, labels is not None)
     if targets.sample_weight is not None:
         row_weight = targets.sample_weight.reshape(axes.batch_shape).to(wide)
-    if ignored is not None:
-        row_weight = row_weight.masked_fill(ignored, 0)
-    if _route.on_host(target) and all(map(_route.on_host, call.unread.values())):
-        # A compiler would drop the check if nothing used its result, which is 0.
-        row_weight = row_weight + torch.ops.fused_xent.check(
-            given if given is None else given.detach(), classes, *call.pack()
-        )
+    if is_ignored is not None:
+        row_weight = row_weight.masked_fill(is_ignored, 0)
 
-    if "normalizer" in call.unread:
-        divisor = call.unread["normalizer"].to(target.device, wide)
+    if "normalizer" in call.tensor_options:
+        divisor = call.tensor_options["normalizer"].to(target.device, wide)
     elif call.reduction.divisor is not None:
         divisor = torch.ones((), dtype=wide, device=target.device) * call.reduction.divisor
-    elif weight is None or labels is None:
-        divisor = row_weight.sum()
     else:
-        dropped = (row_weight == 0) & ~label_weight.isfinite()
-        divisor = (row_weight * label_weight.masked_fill(dropped, 0)).sum()
-    if valid is not None and weight is None:
-        label_weight = label_weight.masked_fill(~valid, math.nan)
-    elif valid is not None:  # A product lets the NaN into the weight's gradient too.
-        label_weight = label_weight * torch.ones_like(label_weight).masked_fill(~valid, math.nan)
-    left_out = divisor == 0
-    if targets.sample_weight is None or not _private.may_have_derivative(targets.sample_weight):
-        left_out = left_out | (row_weight == 0)
-    elif ignored is not None:
-        left_out = left_out | ignored
-    return Scan(labels, probabilities, weight, label_weight, row_weight, divisor, left_out)
+        shares = row_weight
+        if weight is not None and labels is not None:
+            is_dropped = (row_weight == 0) & ~label_weight.isfinite()
+            shares = row_weight * label_weight.masked_fill(is_dropped, 0)
+        divisor = sum_mapped(shares, keepdim=True) if is_mapped else shares.sum()
+    if is_valid is not None and weight is None:
+        label_weight = label_weight.where(is_valid, math.nan)
+    elif is_valid is not None:  # A product lets the NaN into the weight's gradient too.
+        label_weight = label_weight * torch.ones_like(label_weight).where(is_valid, math.nan)
+    return Scan(labels, probabilities, weight, label_weight, row_weight, is_ignored, divisor)
 
 
-def _check_focal_unread(call: Call, has_labels: bool) -> None:
+def sum_mapped(rows: Tensor, keepdim: bool = False) -> Tensor:
+    """A sum for each index of the first axis."""
+    return rows.sum(tuple(range(1, rows.ndim)), keepdim) if rows.ndim > 1 else rows
+
+
+def checked_scan(axes: Axes, targets: Targets, call: Call) -> Scan:
+    """The scan where no kernel follows that would raise for a bad label or option."""
+    rows, target = scan(axes, targets, call), targets.target
+    labels = None if rows.labels is None else target.detach().reshape(axes.batch_shape)
+    is_exporting = torch.compiler.is_exporting() and not _private.is_transformed()
+    if labels is not None and rows.labels is not None and target.is_cpu and is_exporting:
+        is_valid = torch.eq(labels.long(), rows.labels)
+        is_valid = is_valid if rows.is_ignored is None else is_valid | rows.is_ignored
+        _private.assert_async(is_valid.all(), "targets holds a label that is no class")
+    if not all(map(on_host, (target, *call.tensor_options.values()))):
+        return rows
+    classes = axes.classes if call.shard is None else call.shard.all_classes
+    # A compiler would drop the check if nothing used its result, which is 0.
+    (zero,) = _operators.run(torch.ops.fused_xent.check, call, labels, classes)
+    return rows._replace(row_weight=rows.row_weight + zero)
+
+
+def _check_focal_on_device(call: Call, has_labels: bool) -> None:
     """An option on a device is not read, so it counts as not 0."""
+    options = call.options()
     is_on = {
-        name: not call.unread[name].is_cpu if name in call.unread else getattr(call.loss, name) != 0
+        name: name in options and not (name in call.tensor_options and options[name].is_cpu)
         for name in ("focal_gamma", "label_smoothing")
     }
     if is_on["focal_gamma"] and (is_on["label_smoothing"] or not has_labels):
         raise ValueError("focal_gamma needs targets that are labels, and no label_smoothing")
 
 
-def rearrange(targets: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
-    """Torch cannot index or gather the wider unsigned types, but can select from their bits."""
-    if targets.dtype.is_signed or targets.itemsize == 1:
-        return select(targets)
-    signed = {2: torch.int16, 4: torch.int32, 8: torch.int64}[targets.itemsize]
-    return select(targets.view(signed)).view(targets.dtype)
+def view_on_host(name: str, tensor: Tensor | None) -> Array | None:
+    if tensor is not None and not tensor.is_cpu:
+        raise TypeError(
+            f"{name} must be on the CPU, as the logits are, got a tensor on {tensor.device}"
+        )
+    return None if tensor is None else view_of_torch(tensor)
 
 
-def weight_unit(weight: Tensor) -> Tensor:
-    """Relative to this, the class weights fit the logits' type."""
-    largest = weight.detach().nan_to_num(0, 0, 0).abs().amax()
-    return largest.masked_fill(largest == 0, 1)
+def make_batch(logits: Array, targets: Targets, call: Call) -> Batch:
+    """For a divergence it can only be scanned."""
+    loss = call.loss if isinstance(call.loss, CrossEntropy) else CrossEntropy()
+    target, weight, sample_weight = map(view_on_host, Targets._fields, targets)
+    batch = Batch(logits, target, weight, sample_weight, loss, call.axis, shard=call.shard)
+    batch.threads = min(batch.threads, torch.get_num_threads())
+    if call.form == "log_probs":
+        batch.targets_name = "index"
+    return batch
 
 
-def nan_if_infinite(divisor: Tensor) -> Tensor:
-    """An infinite divisor would turn the rows' scales to 0, and so hide itself."""
-    return divisor + 0 * divisor
+def scan_on_host(shape: tuple[int, ...], targets: Targets, call: Call) -> tuple[Tensor, float]:
+    """Check the labels. Return the flat row weights, 0 if ignored, and the mean's denominator."""
+    row_weights, denominator = make_batch(without_logits(shape), targets, call).scan()
+    return torch.from_numpy(row_weights), denominator
 
 
-def _check(labels: Tensor | None, classes: int, *packed: Any) -> Tensor:
-    """Raise for a bad label or option. Under vmap an option has many values."""
-    for extreme in torch.amin, torch.amax:
-        call = Call.unpack(*packed).read(pick=extreme)
+def _check(call: Call, labels: Tensor | None, classes: int) -> list[Tensor]:
+    for extreme in torch.amin, torch.amax:  # Under vmap an option has many values.
+        numbers = call.read(pick=extreme)
     if labels is None:
-        call.loss.check_probability_targets()
+        numbers.loss.check_probability_targets()
     else:
-        _host.scan((*labels.shape, classes), Targets(labels), call._replace(axis=-1))
+        scan_on_host((*labels.shape, classes), Targets(labels), numbers._replace(axis=-1))
     return _fake_check()
 
 
-def _fake_check(*_: Any) -> Tensor:
-    return torch.zeros((), dtype=torch.float64, device="cpu")
+def _fake_check(*_: Any) -> list[Tensor]:
+    return [torch.zeros((), dtype=torch.float64, device="cpu")]
 
 
-library.define(f"check(Tensor? labels, SymInt classes, {PACKED_CALL}) -> Tensor")
-library.impl("check", _check, "CompositeExplicitAutograd")
-torch.library.register_fake("fused_xent::check", _fake_check, lib=library)
-torch.library.register_vmap(
-    "fused_xent::check",
-    lambda _, __, *given: (torch.ops.fused_xent.check(*given), None),
-    lib=library,
-)
+_operators.define("check", "Tensor? labels, SymInt classes", _check, _fake_check)
+for _overload in torch.ops.fused_xent.check.default, torch.ops.fused_xent.check.with_numbers:
+    torch.library.register_vmap(
+        _overload,
+        lambda _, __, *given, check=_overload: (check(*given), [None]),
+        lib=_operators.library,
+    )

@@ -1,15 +1,18 @@
 """The losses as modules. Their state dicts are those of torch's own."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fused_xent.torch._call import LOSS_FIELDS, Number
-from fused_xent.torch._linear import linear_cross_entropy
-from fused_xent.torch._loss import cross_entropy
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent.torch._call import Number
+from fused_xent.torch._functional import cross_entropy, linear_cross_entropy
+
+_LOSS_FIELDS: Final = tuple(field.name for field in dataclasses.fields(CrossEntropy))
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
@@ -114,7 +117,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 def _keywords(
     module: torch.nn.Module, sample_weight: Tensor | None, normalizer: Number | None
 ) -> dict[str, Any]:
-    names = *LOSS_FIELDS, "weight", "reduction", "process_group"
+    names = *_LOSS_FIELDS, "weight", "reduction", "process_group"
     keywords = {name: getattr(module, name) for name in names}
     keywords["sample_weight"] = sample_weight
     keywords["normalizer"] = module.normalizer if normalizer is None else normalizer

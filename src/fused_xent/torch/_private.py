@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._functorch.pyfunctorch import coerce_cinterpreter
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch, _pytree
@@ -20,6 +22,7 @@ assert_async = torch._assert_async
 # Whether a gradient comes from `autograd.grad(is_grads_batched=True)`.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
@@ -61,7 +64,7 @@ def has_only_reverse_mode() -> bool:
 def may_have_derivative(tensor: Tensor) -> bool:
     """Whether autograd, forward mode or any transform could differentiate with respect to it."""
     if not _are_functorch_transforms_active():
-        return tensor.requires_grad or is_transformed(tensor)
+        return (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed(tensor)
     if is_dynamo_compiling():
         return True
     while is_wrapped_by_transform(tensor):
@@ -121,10 +124,10 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def without_memory(kind: type[T], outline: Tensor, device: torch.device) -> T:
-    """A tensor of a subclass that has the shape, strides and type of `outline`."""
+def without_memory(kind: type[T], model: Tensor, device: torch.device) -> T:
+    """A tensor of a subclass that has the shape, strides and type of `model`."""
     make = Tensor._make_wrapper_subclass
-    return make(kind, outline.shape, outline.stride(), dtype=outline.dtype, device=device)
+    return make(kind, model.shape, model.stride(), dtype=model.dtype, device=device)
 
 
 def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
@@ -136,5 +139,44 @@ def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which is there for transforms alone."""
+    """`function.apply` without the Python wrappers of its two passes, which cost microseconds."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+class Level:
+    """The innermost transform, which is vmap or a reverse-mode derivative.
+
+    Torch's own way to take a Function through it builds a class for each call, and costs twice as
+    much as torch's whole loss on a small batch.
+    """
+
+    def __init__(self, interpreter: Any) -> None:
+        self._interpreter = coerce_cinterpreter(interpreter)
+        self._number = interpreter.level()
+        self.is_vmap = interpreter.key() == torch._C._functorch.TransformType.Vmap
+        # A context in which the other transforms alone are at work.
+        self.below = self._interpreter.lower
+
+    @staticmethod
+    def innermost() -> "Level | None":
+        interpreter = torch._C._functorch.peek_interpreter_stack()
+        return None if interpreter is None else Level(interpreter)
+
+    def batch_size(self) -> int:
+        return self._interpreter.batch_size()  # type: ignore[attr-defined, no-any-return]
+
+    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        """Return the tensor below, and the axis that vmap maps over, if any."""
+        if self.is_vmap:
+            return torch._C._functorch._unwrap_batched(tensor, self._number)
+        return torch._C._functorch._unwrap_for_grad(tensor, self._number), None
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        if self.is_vmap:
+            return torch._C._functorch._add_batch_dim(tensor, 0, self._number)
+        return torch._C._functorch._wrap_for_grad(tensor, self._number)
+
+
+# In this context a Function is recorded by the innermost derivative alone.
+for_one_level = enable_single_level_autograd_function

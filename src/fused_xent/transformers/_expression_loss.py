@@ -1,6 +1,5 @@
 """The cross-entropy of logits that are a formula, a chunk of rows at a time."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
@@ -11,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from fused_xent._spec.reduction import Reduction
 from fused_xent.torch import cross_entropy, linear_cross_entropy
-from fused_xent.torch._call import loss_type
-from fused_xent.torch._formulas import gradients_of
+from fused_xent.torch._autograd.derived import gradients_of
+from fused_xent.torch._tensors import loss_type
 from fused_xent.transformers._expression import (
     Expression,
     Folded,
@@ -137,7 +136,9 @@ class _RowLosses(torch.autograd.Function):
         for rows in chunks.slices:
             with torch.enable_grad():
                 own = chunks.select(rows, tensors)
-            grads = gradients_of(functools.partial(chunks.losses, rows), own, needs, upstream[rows])
+            grads = gradients_of(
+                lambda *t, rows=rows: [chunks.losses(rows, *t)], own, needs, [upstream[rows]]
+            )
             for total, grad in zip(chunks.select(rows, totals), grads, strict=True):
                 if grad is not None:
                     total += grad

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from fused_xent.torch import _private
-from fused_xent.torch._formulas import gradients_of
+from fused_xent.torch._autograd.derived import gradients_of
 from fused_xent.transformers._expression import (
     Expression,
     evaluate,
@@ -107,8 +107,8 @@ class Pending(Tensor):
         args, kwargs = _private.tree_map_only(Pending, values, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    def __fused_cross_entropy__(self, **arguments: Any) -> Tensor:
-        return self.scope.torch_cross_entropy(**arguments)
+    def __fused_cross_entropy__(self, target: Tensor, options: dict[str, Any]) -> Tensor:
+        return self.scope.cross_entropy(self, target, options)
 
 
 class _Origin(torch.autograd.Function):
@@ -123,11 +123,11 @@ class _Origin(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        def logits(*tensors: Tensor) -> Tensor:
-            return evaluate(with_tensors(ctx.expression, tensors))
+        def logits(*tensors: Tensor) -> list[Tensor]:
+            return [evaluate(with_tensors(ctx.expression, tensors))]
 
         needs = ctx.needs_input_grad[2:]
-        return None, None, *gradients_of(logits, tensors_of(ctx.expression), needs, upstream)
+        return None, None, *gradients_of(logits, tensors_of(ctx.expression), needs, [upstream])
 
 
 class PendingDTensor(Pending):

@@ -20,9 +20,9 @@ from torch.overrides import TorchFunctionMode
 
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.torch import _private, cross_entropy
-from fused_xent.torch._dtensor import whole
-from fused_xent.torch._loss import legacy_reduction
-from fused_xent.torch._route import needs_grad
+from fused_xent.torch._arguments import legacy_reduction
+from fused_xent.torch._distributed.dtensor import whole
+from fused_xent.torch._tensors import needs_grad
 from fused_xent.transformers import _steps
 from fused_xent.transformers._expression import Expression, tensors_of
 from fused_xent.transformers._expression_loss import expression_loss

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fused_xent.torch._route import is_concrete
+from fused_xent.torch._tensors import is_concrete
 from fused_xent.transformers._expression import Expression, Linear, Rows, Step, rebuild, tensors_of
 from fused_xent.transformers._pending import Pending, PendingDTensor, distribute
 

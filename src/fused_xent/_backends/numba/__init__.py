@@ -169,7 +169,7 @@ def entropy(weights: Array, entropies: Array, threads: int, /) -> None:
 
 
 @default_float_mode
-def diverge(problem: DivergenceProblem, /) -> float:
+def evaluate_divergence(problem: DivergenceProblem, /) -> float:
     rows, classes = math.prod(problem.logits.shape[:-1]), problem.logits.shape[-1]
     loss, given, tasks = problem.loss, problem.sample_weight, new_task(divergence.TASK, problem)
     task = tasks[0]

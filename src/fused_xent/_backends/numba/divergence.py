@@ -1,11 +1,10 @@
-"""The Numba kernel of the divergence. divergence_formulas.py has the same in NumPy."""
+"""The Numba kernel of the divergence. _formulas/divergence.py has the same in NumPy."""
 
 import math
 from typing import Final
 
 import numpy as np
 
-from fused_xent._backends.divergence_formulas import NEAR
 from fused_xent._backends.numba.arithmetic import apply_softcap, exponentiate, largest, total
 from fused_xent._backends.numba.primitives import (
     F64,
@@ -21,7 +20,9 @@ from fused_xent._backends.numba.primitives import (
     row_address,
     store,
 )
-from fused_xent._backends.protocol import LONE_TOP_REST, Array
+from fused_xent._backends.protocol import Array
+from fused_xent._formulas.cross_entropy import LONE_TOP_REST
+from fused_xent._formulas.divergence import NEAR
 
 TASK: Final = np.dtype(
     [(name, MATRIX) for name in ("logits", "teacher", "out")]

@@ -25,7 +25,8 @@ from fused_xent._backends.numba.primitives import (
     statistics_at,
     store,
 )
-from fused_xent._backends.protocol import LONE_TOP_REST, STATISTICS, Array
+from fused_xent._backends.protocol import STATISTICS, Array
+from fused_xent._formulas.cross_entropy import LONE_TOP_REST
 
 TASK: Final = np.dtype(
     [(name, MATRIX) for name in ("logits", "probabilities", "out", "hessian")]

@@ -1,4 +1,4 @@
-"""One class of a divergence. divergence_formulas.py has the same in whole-array operations."""
+"""One class of a divergence. _formulas/divergence.py has the same in whole-array operations."""
 
 from typing import NamedTuple
 

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, float64, tensor
 
-from fused_xent._backends.protocol import LONE_TOP_REST
 from fused_xent._backends.triton import tiles
 from fused_xent._backends.triton.arithmetic import (
     exp,
@@ -19,6 +18,7 @@ from fused_xent._backends.triton.arithmetic import (
 )
 from fused_xent._backends.triton.operands import Options
 from fused_xent._backends.triton.statistics import Statistics
+from fused_xent._formulas.cross_entropy import LONE_TOP_REST
 
 LONE = constexpr(LONE_TOP_REST)
 

@@ -1,0 +1,1 @@
+"""The array calls on a GPU, where memory, streams and kernels are those of the torch adapter."""

@@ -1,0 +1,1 @@
+"""Classes that are spread over several processes."""
