@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing import assert_close
 
-from fused_xent.torch import _formulas, cross_entropy, linear_cross_entropy
+from fused_xent.torch import _formulas, _kernels, cross_entropy, linear_cross_entropy
 
 store, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), ranks, rank)
@@ -111,6 +111,20 @@ def check_the_documented_shards():
     assert_close(loss, cross_entropy(hidden @ head.weight.T, tokens))
 
 
+def check_a_device_without_a_kernel():
+    x, w, y = randn(6, 5), randn(13, 5), torch.tensor([0, 12, -100, 4, 7, 3])
+    want = cross_entropy(x @ w.T, y, focal_gamma=2)
+    options = {"process_group": group, "focal_gamma": 2}
+    with mock.patch.object(_kernels, "choose_kernel", return_value=_kernels.operations):
+        for got in (
+            cross_entropy(x @ w[own].T, y, **options),
+            linear_cross_entropy(x, w[own], y, chunk_size=4, **options),
+        ):
+            grads = (torch.autograd.grad(t, w, retain_graph=True)[0][own] for t in (got, want))
+            assert_close(got, want)
+            assert_close(*grads)
+
+
 def check_first_derivatives_run_on_the_kernel():
     logits, y = randn(6, 13), torch.tensor([0, 12, -100, 4, 7, 3])
     options = {"focal_gamma": 2, "z_loss": 0.1}
@@ -179,6 +193,7 @@ check_edges()
 check_bad_labels()
 check_refusals_reach_every_rank()
 check_the_documented_shards()
+check_a_device_without_a_kernel()
 check_first_derivatives_run_on_the_kernel()
 check_the_global_mean_under_ddp()
 check_dtensor()

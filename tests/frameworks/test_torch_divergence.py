@@ -55,8 +55,8 @@ def test_both_sides_the_weights_and_the_normalizer_have_two_derivatives(beta):
         return divergence(x, teacher, sample_weight=s, normalizer=count.exp(), **options)
 
     inputs = randn((4, 3), (4, 3), (3,), ())
-    assert torch.autograd.gradcheck(loss, inputs)
-    assert torch.autograd.gradgradcheck(loss, inputs)
+    assert torch.autograd.gradcheck(loss, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(loss, inputs, check_fwd_over_rev=True)
 
 
 class Distil(torch.nn.Module):
@@ -119,7 +119,6 @@ def test_the_linear_form(beta, reduction, rows, learning):
         assert_close(*(with_gradients(t, inputs, create_graph=create_graph) for t in (got, want)))
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
 @pytest.mark.parametrize("way", ["autocast", "compile", "func"])
 def test_the_linear_forms_in_other_settings(way):
     x, w, tx, tw = inputs = randn((30, 3), (11, 3), (30, 5), (11, 5), dtype=torch.float32)
@@ -133,7 +132,7 @@ def test_the_linear_forms_in_other_settings(way):
         assert_close(2 * torch.func.grad(loss)(x), want[1][0])
         return
     with torch.autocast("cpu", enabled=way == "autocast"):
-        got = (torch.compile(loss, backend="aot_eager") if way == "compile" else loss)(x)
+        got = (compile_whole(loss, "inductor") if way == "compile" else loss)(x)
     for ours, theirs in zip(with_gradients(got, inputs)[1], want[1], strict=True):
         assert (ours - theirs).norm() <= (3e-2 if way == "autocast" else 1e-6) * theirs.norm()
 

@@ -1,11 +1,15 @@
 """Each loss, under each way of differentiating, at the edges, against the float64 formulas."""
 
+import functools
 import math
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_xent.torch as ours
@@ -86,16 +90,52 @@ def transformed(f, upstream):
     return torch.func.grad(lambda x: (f(x) * upstream).sum())
 
 
+def checkpointed(f, upstream, **options):
+    x = X.clone().requires_grad_()
+    checkpoint(f, x, **options).backward(upstream)
+    return x.grad
+
+
+def under(context):
+    def run(f, upstream):
+        with context():
+            return backward(f, upstream)
+
+    return run
+
+
+def through_make_fx(f, upstream):
+    return make_fx(lambda upstream: backward(f, upstream))(torch.ones_like(upstream))(upstream)
+
+
+keeping_products = functools.partial(
+    create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+)
 MODES = {
     "backward": backward,
     "twice": lambda f, upstream: backward(f, upstream, times=2),
     "create_graph": lambda f, upstream: backward(f, upstream, create_graph=True),
     "func.grad": lambda f, upstream: transformed(f, upstream)(X),
     "vmap": lambda f, upstream: torch.func.vmap(transformed(f, upstream))(X.expand(2, 4, 4))[1],
+    "func.vjp": lambda f, upstream: torch.func.vjp(f, X)[1](upstream)[0],
+    "grad of vmap": lambda f, upstream: transformed(
+        lambda x: torch.func.vmap(f)(x[None])[0], upstream
+    )(X),
     "compiled": compiled,
+    "checkpoint": functools.partial(checkpointed, use_reentrant=False),
+    "reentrant checkpoint": functools.partial(checkpointed, use_reentrant=True),
+    "selective checkpoint": functools.partial(
+        checkpointed, use_reentrant=False, context_fn=keeping_products
+    ),
+    "saved-tensor hooks": under(
+        lambda: torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    ),
+    "another default device": under(lambda: torch.device("meta")),
+    "make_fx": through_make_fx,
 }
 JACOBIANS = {
     "forward mode": lambda f: torch.func.jacfwd(f)(X),
+    "jacrev": lambda f: torch.func.jacrev(f)(X),
     "vectorized": lambda f: torch.autograd.functional.jacobian(f, X, vectorize=True),
 }
 
@@ -141,6 +181,55 @@ def test_an_infinite_loss_scale_leaves_an_uncounted_row_at_0(name, is_linear, mo
     assert not overflowed[COUNTED].isfinite().all(1).any()
 
 
+HESSIANS = {
+    "forward over reverse": torch.func.hessian,
+    "reverse twice": lambda f: torch.func.jacrev(torch.func.jacrev(f)),
+    "create_graph": lambda f: functools.partial(torch.autograd.functional.hessian, f),
+}
+
+
+@pytest.mark.parametrize("is_linear", [False, True], ids=["plain", "linear"])
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("mode", HESSIANS)
+def test_second_derivatives(name, is_linear, mode):
+    loss, formula = LOSSES[name]
+    got = HESSIANS[mode](lambda x: loss(is_linear, x).sum())(X)
+    want = torch.func.hessian(lambda x: formula(x[:, :3].log_softmax(1))[COUNTED].sum())(X.double())
+    torch.testing.assert_close(got, want.float(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.parametrize("is_linear", [False, True], ids=["plain", "linear"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_other_settings_of_torch(name, is_linear):
+    f, upstream = functools.partial(LOSSES[name][0], is_linear), torch.ones(4)
+    value, grad = f(X), backward(f, upstream)
+    with torch.autograd.detect_anomaly():
+        assert torch.equal(backward(f, upstream), grad)
+    with torch.inference_mode():
+        assert torch.equal(f(X.clone()), value)
+    try:
+        torch.set_default_dtype(torch.float64)
+        torch.testing.assert_close((f(X), backward(f, upstream)), (value, grad), rtol=0, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        x = mode.from_tensor(X).requires_grad_()
+        fakes = f(x), torch.autograd.grad(f(x).sum(), x)[0]
+    assert [(t.shape, t.dtype) for t in fakes] == [(t.shape, t.dtype) for t in (value, grad)]
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "divergence", "token_log_probs"])
+def test_an_input_that_is_a_view_of_the_head(name):
+    head = X.clone().requires_grad_()
+    is_divergence = name == "divergence"
+    got = getattr(ours, f"linear_{name}")(
+        head[1:], head, *((TEACHER[1:], HEAD) if is_divergence else [LABELS[1:]])
+    )
+    want = getattr(ours, name)(head[1:] @ head.T, (TEACHER if is_divergence else LABELS)[1:])
+    torch.testing.assert_close(*(torch.autograd.grad(t.sum(), head) for t in (got, want)))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
 @pytest.mark.parametrize("is_linear", [False, True], ids=["plain", "linear"])
 def test_several_unsigned_tokens(dtype, is_linear):
@@ -158,9 +247,12 @@ def test_the_products_are_counted(chunk_size):
 
 @pytest.mark.parametrize("is_linear", [False, True], ids=["plain", "linear"])
 @pytest.mark.parametrize("index", [LABELS + 2, TOKENS + 2], ids=["one", "several"])
-def test_a_bad_index_is_named(is_linear, index):
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_a_bad_index_is_named(is_linear, index, is_compiled):
+    torch.compiler.reset()
+    f = torch.compile(call, backend="aot_eager", fullgraph=True) if is_compiled else call
     with pytest.raises(ValueError, match=r"^index\["):
-        call("token_log_probs", is_linear, X, index)
+        f("token_log_probs", is_linear, X, index)
 
 
 def test_a_teachers_head_is_named():

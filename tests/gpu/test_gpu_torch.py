@@ -375,11 +375,14 @@ def test_the_lowest_finite_logit_under_a_temperature(accelerator, weight):
 
 
 def test_vectors_of_wider_targets_stay_within_their_aligned_bytes(device):
-    from fused_xent._backends.triton.geometry import Limits, describe, outline
+    from fused_xent._backends.triton.geometry import Limits, describe, signature_of
 
     logits, memory = torch.zeros(1, 68, device=device).bfloat16(), torch.zeros(80, device=device)
     for offset, width in (0, 4), (4, 1), (8, 4):
-        matrices = {"logits": outline(logits), "other": outline(memory[None, offset:][:, :68])}
+        matrices = {
+            "logits": signature_of(logits),
+            "other": signature_of(memory[None, offset:][:, :68]),
+        }
         assert describe(matrices, "measure", Limits(16, 128)).tiling.other_vector == width
 
 

@@ -9,11 +9,11 @@
 
 namespace fused_xent::FUSED_XENT_TARGET {
 
-// The row's gradient is gain (u - pull e).
+// The row's gradient is gain (u - sum_of_u e).
 template <class T>
 struct CentredResult {
   bool is_exact;
-  T loss, pull, gain, inverse_total;
+  T loss, sum_of_u, gain, inverse_total;
 };
 
 // One class of the Jensen-Shannon divergence with a single logarithm. The side `major` has the
@@ -82,24 +82,24 @@ class CentredDivergence {
     const Moments sums = is_forward   ? centre<kForward>(mean, e, u, ahead[1], ahead[2], row)
                          : is_reverse ? centre<kReverse>(mean, e, u, ahead[1], ahead[2], row)
                                       : centre<kMixed>(mean, e, u, ahead[1], ahead[2], row);
-    const T loss = log1p_of(sums.excess * inverse), pull = sums.pull * inverse;
+    const T loss = log1p_of(sums.excess * inverse), sum_of_u = sums.sum_of_u * inverse;
     const T widest = static_cast<T>(__builtin_sqrt(sums.largest_square));
     if (!(sums.variance * inverse <= kMostCancelling * loss)) return {};
     if (widest > (is_reverse ? 2 : 1) * kWidest) return {};
     // Classes that underflow on the base's side can have this much probability on the other.
     const T unseen = kTiny<T> * span_.classes * exp_and_excess(Vec<T>(widest)).whole.part[0][0];
     if (widest > 1 && unseen * kInverseEpsilon > loss) return {};
-    if (is_forward) return {true, loss, pull, inverse / (1 + pull), inverse};
-    if (is_reverse) return {true, loss, pull, -inverse, inverse};
-    const Pair<T> mixed = student_share_ >= teacher_share_ ? mix<true>(log1p_of(pull), e, u)
-                                                           : mix<false>(log1p_of(pull), e, u);
+    if (is_forward) return {true, loss, sum_of_u, inverse / (1 + sum_of_u), inverse};
+    if (is_reverse) return {true, loss, sum_of_u, -inverse, inverse};
+    const Pair<T> mixed = student_share_ >= teacher_share_ ? mix<true>(log1p_of(sum_of_u), e, u)
+                                                           : mix<false>(log1p_of(sum_of_u), e, u);
     return {true, mixed.first * inverse, mixed.second * inverse, inverse, inverse};
   }
 
  private:
   enum Form { kForward, kReverse, kMixed };
   struct Moments {
-    T excess, pull, variance, largest_square;
+    T excess, sum_of_u, variance, largest_square;
   };
 
   static T log1p_of(T x) { return log1p(Vec<T>(x)).part[0][0]; }

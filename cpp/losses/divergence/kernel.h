@@ -37,7 +37,7 @@ class DivergenceKernel {
         scratch_(scratch),
         plane_size_(plane_size(problem_, rows)),
         mover_(group_, problem_.classes, rows, scratch + kPlanes * plane_size_) {
-    clear_rows(rows, student_max_, teacher_max_, at_top_, to_p_, to_t_, shift_, loss_, pull_,
+    clear_rows(rows, student_max_, teacher_max_, at_top_, to_p_, to_t_, shift_, loss_, sum_of_u_,
                gain_);
   }
 
@@ -79,7 +79,8 @@ class DivergenceKernel {
     for (const int r : all_rows) {
       const CentredResult<T>& row = results[r];
       if (row.is_exact)
-        loss_[r] = row.loss, pull_[r] = row.pull, gain_[r] = row.gain, to_p_[r] = row.inverse_total;
+        loss_[r] = row.loss, sum_of_u_[r] = row.sum_of_u, gain_[r] = row.gain,
+        to_p_[r] = row.inverse_total;
     }
   }
 
@@ -88,8 +89,8 @@ class DivergenceKernel {
     find_maxima();
     for (Index r = 0; r < group_.padded_rows; r += V::kLanes) {
       // Beyond this a row is far from its teacher, and the gain is not used.
-      const V lead = V::load(at_top_ + r) - V::load(student_max_ + r);
-      (1 / max(V(T(0x1p-60)), plan_.exp(lead))).store(to_gain_ + r);
+      const V below_max = V::load(at_top_ + r) - V::load(student_max_ + r);
+      (1 / max(V(T(0x1p-60)), plan_.exp(below_max))).store(to_gain_ + r);
       V(1).store(gain_ + r);
     }
     exponentiate();
@@ -209,7 +210,7 @@ class DivergenceKernel {
       });
       Span::put(loss_ + r, found.first + (to_p - to_p));
       // An infinite sum of u makes the whole gradient NaN.
-      Span::put(pull_ + r, (found.second + (found.second - found.second)) * to_p);
+      Span::put(sum_of_u_ + r, (found.second + (found.second - found.second)) * to_p);
     }
   }
 
@@ -219,7 +220,7 @@ class DivergenceKernel {
     using Value = typename Span::Value;
     for (const Index r : rows_) {
       const auto e = plane(kStudentExps)[r], u = plane(kTeacherExps)[r], slopes = plane(kSlopes)[r];
-      const Value minus_pull = -span.per_row(pull_ + r), scale = span.per_row(group_.scale + r);
+      const Value minus_pull = -span.per_row(sum_of_u_ + r), scale = span.per_row(group_.scale + r);
       const Value top_at =
           select(span.per_row(to_p_ + r) > kLeastLoneTop, Value(1), Value(kNoClass));
       const Value gain = span.per_row(gain_ + r);
@@ -255,7 +256,7 @@ class DivergenceKernel {
   // `at_top_` is the student's logit at the teacher's top class, and `to_gain_` turns the student's
   // exponentials into ones that are 1 there. `to_p_`, `to_t_` and `shift_` first hold sums.
   alignas(64) PerRow student_max_, teacher_max_, at_top_, to_gain_, to_p_, to_t_;
-  PerRow student_base_, teacher_base_, difference_, lost_, shift_, loss_, pull_, gain_;
+  PerRow student_base_, teacher_base_, difference_, lost_, shift_, loss_, sum_of_u_, gain_;
 };
 
 }  // namespace fused_xent::FUSED_XENT_TARGET

@@ -53,9 +53,9 @@ FX_INLINE Excess<V> exp_and_excess(V x) {
   const V rounded = fma(x, T(kLog2E), kRound), minus_n = kRound - rounded;
   const V power = (rounded.template as<Bits>() << Format<T>::kMantissa).template as<T>();
   const V f = fma(minus_n, T(kLow), fma(minus_n, T(kHigh), x));
-  const V rest = excess_series(f), part = f + rest, lack = power - 1;
-  return {times_1_plus(power, part), fma(power, part, lack),
-          fma(power, rest, fma(lack, f, fma(minus_n, T(kLn2), lack)))};
+  const V rest = excess_series(f), part = f + rest, power_minus_1 = power - 1;
+  return {times_1_plus(power, part), fma(power, part, power_minus_1),
+          fma(power, rest, fma(power_minus_1, f, fma(minus_n, T(kLn2), power_minus_1)))};
 }
 
 // a - b, and what its rounding loses, which a large offset between the two sides would make count.
@@ -81,11 +81,11 @@ struct KullbackLeibler {
 
   template <class V>
   FX_INLINE Pair<V> operator()(V r, V gap, V p, V t) const {
-    V minus_lack;
-    const V x = minus_abs(r), ratio = exp(x, minus_lack), larger = select(r > 0, p, t);
-    const V down = excess(x, minus_lack);
-    const V up = select(x > T(-kNear), fma(x, minus_lack, -down),
-                        select(ratio == 0, 0, ratio * x) - minus_lack);
+    V ratio_minus_1;
+    const V x = minus_abs(r), ratio = exp(x, ratio_minus_1), larger = select(r > 0, p, t);
+    const V down = excess(x, ratio_minus_1);
+    const V up = select(x > T(-kNear), fma(x, ratio_minus_1, -down),
+                        select(ratio == 0, 0, ratio * x) - ratio_minus_1);
     // A masked class makes the loss infinite, even if the other side's probability has underflowed.
     const V beyond =
         select(minus_abs(gap) == -kInfinity<T>, down, larger * -per_logit * minus_abs(gap));
@@ -93,7 +93,7 @@ struct KullbackLeibler {
                           select(x == -kInfinity<T>, beyond, larger * down));
     if constexpr (kReverse)
       return {term, select(x == -kInfinity<T>, select(r > 0, beyond, 0), p * r)};
-    return {term, larger * select(r > 0, -minus_lack, minus_lack)};
+    return {term, larger * select(r > 0, -ratio_minus_1, ratio_minus_1)};
   }
 };
 
@@ -104,16 +104,16 @@ struct JensenShannon {
 
   template <class V>
   FX_INLINE Pair<V> operator()(V r, V /*gap*/, V p, V t) const {
-    V minus_lack;
-    const V ratio = max(V(kTiny<T>), exp(minus_abs(r), minus_lack));
+    V ratio_minus_1;
+    const V ratio = max(V(kTiny<T>), exp(minus_abs(r), ratio_minus_1));
     const auto is_p_larger = r > 0;
     const V own = select(is_p_larger, student_share, V(teacher_share));
     const V other = select(is_p_larger, teacher_share, V(student_share));
     // These are larger / m - 1 and m / smaller - 1.
-    const V above = -(other * minus_lack) / fma(other, ratio, own),
-            below = -(own * minus_lack) / ratio;
+    const V above = -(other * ratio_minus_1) / fma(other, ratio, own),
+            below = -(own * ratio_minus_1) / ratio;
     const V log_above = log1p(above), log_below = log1p(below);
-    const V term = fma(own, excess(-log_above, other * minus_lack),
+    const V term = fma(own, excess(-log_above, other * ratio_minus_1),
                        other * (ratio * excess(log_below, below)));
     return {select(is_p_larger, p, t) * term,
             p * student_share * select(is_p_larger, log_above, -log_below)};

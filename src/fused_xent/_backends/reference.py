@@ -84,17 +84,19 @@ class _Rows(_Targets):
         self.e, self.shifted = np.exp(shifted).astype(FLOAT64), shifted.astype(FLOAT64)
 
     def measure(self) -> Array:
-        found = np.empty((len(self.z), 1), STATISTICS)
-        found["max"] = top = self.z.max(axis=1, keepdims=True, initial=np.finfo(FLOAT64).min)
+        statistics = np.empty((len(self.z), 1), STATISTICS)
+        statistics["max"] = top = self.z.max(axis=1, keepdims=True, initial=np.finfo(FLOAT64).min)
         self.exponentiate(top)
         # The top class's exponential is exactly 1. Keeping it out of the sum saves the small ones.
         is_top = np.arange(self.z.shape[1]) == self.z.argmax(axis=1, keepdims=True)
-        found["rest"] = _sum(self.e - is_top)
-        found["mass"], found["gap"] = _sum(self.a), _sum(_product(self.a, top - self.z))
-        found["low_mass"] = _sum(np.where(is_top, 0, self.a))
-        found["top_mass"] = _sum(np.where(is_top, self.a, 0))
-        found["label_logit"] = np.where(self.is_label, self.z, -np.inf).max(axis=1, keepdims=True)
-        return found
+        statistics["rest"] = _sum(self.e - is_top)
+        statistics["mass"], statistics["gap"] = _sum(self.a), _sum(_product(self.a, top - self.z))
+        statistics["low_mass"] = _sum(np.where(is_top, 0, self.a))
+        statistics["top_mass"] = _sum(np.where(is_top, self.a, 0))
+        statistics["label_logit"] = np.where(self.is_label, self.z, -np.inf).max(
+            axis=1, keepdims=True
+        )
+        return statistics
 
 
 @default_float_mode
@@ -115,18 +117,18 @@ def evaluate(problem: Problem, /) -> float:
     rows, temperature, z_loss = _Rows(problem), problem.loss.temperature, problem.loss.z_loss
     s, label_mass = rows.s, rows.label_mass
     divisor = rows.denominator if problem.divisor is None else problem.divisor
-    found = rows.measure() if problem.statistics is None else problem.statistics[:, None]
+    statistics = rows.measure() if problem.statistics is None else problem.statistics[:, None]
     if problem.statistics is not None:
-        rows.exponentiate(found["max"])
+        rows.exponentiate(statistics["max"])
 
     def emit(output: Array | None, values: Array, keep: Array = s != 0, blank: int = 0) -> None:
         if output is not None:
             output[...] = np.where(keep, values, blank).reshape(output.shape)
 
-    rest = np.where(found["rest"] >= 0, found["rest"], np.nan)
+    rest = np.where(statistics["rest"] >= 0, statistics["rest"], np.nan)
     log_total = np.log1p(rest)
     p, log_p = rows.e / (1 + rest), rows.shifted - log_total
-    lse = found["max"] / temperature + log_total
+    lse = statistics["max"] / temperature + log_total
     emit(problem.logsumexp, lse)
     if problem.entropy is not None:
         emit(problem.entropy, 0 - _sum(_product(p, log_p)))
@@ -135,11 +137,11 @@ def evaluate(problem: Problem, /) -> float:
         emit(problem.out, log_p if problem.softmax_form == "log_softmax" else p)
         return 0.0
 
-    label_loss = (found["max"] - found["label_logit"]) / temperature + log_total
-    loss = found["mass"] * log_total + found["gap"] / temperature
+    label_loss = (statistics["max"] - statistics["label_logit"]) / temperature + log_total
+    loss = statistics["mass"] * log_total + statistics["gap"] / temperature
     if gamma := problem.loss.focal_gamma:
         # The odds are p / (1 - p) at the label. The gradient is that of a larger or smaller mass.
-        e = np.exp((found["label_logit"] - found["max"]) / temperature)
+        e = np.exp((statistics["label_logit"] - statistics["max"]) / temperature)
         odds = e / np.maximum(rest + (1 - e), np.finfo(FLOAT64).tiny)
         label_mass = label_mass * (1 + odds) ** -gamma
         loss = loss + _product(label_mass, label_loss)
@@ -151,12 +153,12 @@ def evaluate(problem: Problem, /) -> float:
 
     differentiable = (s != 0) & (divisor != 0)
     z_mass = 2 * z_loss * lse if z_loss else 0
-    mass = found["mass"] + label_mass + z_mass
-    is_lone_top = (rows.z == found["max"]) & (rest < LONE_TOP_REST)
+    mass = statistics["mass"] + label_mass + z_mass
+    is_lone_top = (rows.z == statistics["max"]) & (rest < LONE_TOP_REST)
     one_minus_p = np.where(is_lone_top, rest / (1 + rest), 1 - p)
     if problem.out is not None:
         a = rows.a + np.where(rows.is_label, label_mass, 0)
-        other_mass = found["low_mass"] + np.where(rows.is_label, 0, label_mass) + z_mass
+        other_mass = statistics["low_mass"] + np.where(rows.is_label, 0, label_mass) + z_mass
         # At a top class that is alone, p * mass - a is rearranged so that nothing cancels.
         dz = np.where(is_lone_top, p * other_mass - a * one_minus_p, p * mass - a)
         scale = s / divisor * problem.grad_scale / temperature

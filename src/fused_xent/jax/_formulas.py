@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fused_xent._backends.protocol import LOSS_TYPES, DType
+from fused_xent._formulas import cross_entropy as stages
 from fused_xent._spec.cross_entropy import CrossEntropy
 
 IGNORED: Final = -100
@@ -25,90 +26,64 @@ def is_sharded(x: Any, axis: int) -> bool:
 
 
 class _Rows(NamedTuple):
-    """A row's pivot is its label, or else its top class.
+    """The first three have their classes last."""
 
-    The pivot stays out of the sums, in which the other classes of a confident row would vanish.
-    """
-
+    gaps: Array
     is_pivot: Array
-    shifted: Array  # the logits less their maximum
-    pivot_shifted: Array
-    exps: Array  # 0 at the pivot
-    others: Array  # their sum
-    log_total: Array
-    logsumexp: Array
-    masses: Array | float  # the target mass of each class but the pivot
-    pivot_mass: Array | float
-    other_mass: Array | float
+    masses: Array | None
+    statistics: stages.Statistics
 
 
 def _measure(logits: Array, targets: Array, axis: int, smoothing: float) -> _Rows:
-    z = logits.astype(loss_type(logits))
-    has_labels, classes = targets.ndim < z.ndim, z.shape[axis]
-    pivot = jnp.expand_dims(targets if has_labels else z.argmax(axis), axis)
-    is_pivot = pivot == jnp.expand_dims(
-        jnp.arange(classes, dtype=pivot.dtype), [i for i in range(-z.ndim, 0) if i != axis]
-    )
-
-    def at_pivot(x: Array) -> Array:
-        if is_sharded(jax.typeof(x), axis):
-            return jnp.where(is_pivot, x, 0).sum(axis, z.dtype)
-        return jnp.take_along_axis(x, pivot, axis, mode="clip").squeeze(axis).astype(z.dtype)
-
-    at = at_pivot(logits)
-    top = jax.lax.stop_gradient(z.max(axis) if has_labels else at)
-    shifted, pivot_shifted = z - jnp.expand_dims(top, axis), at - top
-    exps = jnp.where(is_pivot, 0, jnp.exp(shifted))
-    others = exps.sum(axis)
-    log_total = jnp.log1p(others + jnp.expm1(pivot_shifted))
-    share = smoothing / classes if smoothing else 0.0
-    masses: Any
-    if has_labels:
-        masses = share, 1 - smoothing + share, share * (classes - 1)
+    x = jnp.moveaxis(logits, axis, -1)
+    z, has_labels, classes = x.astype(loss_type(x)), targets.ndim < x.ndim, x.shape[-1]
+    pivot = jnp.expand_dims(targets if has_labels else z.argmax(-1), -1)
+    is_pivot = pivot == jnp.expand_dims(jnp.arange(classes, dtype=pivot.dtype), range(x.ndim - 1))
+    if is_sharded(jax.typeof(x), -1):
+        at_pivot = jnp.where(is_pivot, x, 0).sum(-1, z.dtype)
     else:
-        each = (1 - smoothing) * targets.astype(z.dtype) + share
-        rest = jnp.where(is_pivot, 0, each).sum(axis)
-        masses = each, (1 - smoothing) * at_pivot(targets) + share, rest
-    return _Rows(
-        is_pivot, shifted, pivot_shifted, exps, others, log_total, top + log_total, *masses
-    )
+        at_pivot = jnp.take_along_axis(x, pivot, -1, mode="clip")[..., 0].astype(z.dtype)
+    top = jax.lax.stop_gradient(z.max(-1) if has_labels else at_pivot)
+    masses = jnp.full_like(z, smoothing / classes) if smoothing else None
+    if not has_labels:
+        shares = (1 - smoothing) * jnp.moveaxis(targets, axis, -1).astype(z.dtype)
+        masses = shares if masses is None else shares + masses
+    gaps = top[..., None] - z
+    statistics = stages.measure(jnp, top, gaps, is_pivot, top - at_pivot, masses)
+    return _Rows(gaps, is_pivot, masses, statistics)
 
 
 def _is_bad(labels: Array, classes: int) -> Array:
     return (labels != IGNORED) & ((labels < 0) | (labels >= classes))
 
 
+def _finish(rows: _Rows, targets: Array, spec: CrossEntropy) -> stages.Finished:
+    label_weight = None
+    if targets.ndim < rows.gaps.ndim:
+        is_bad = _is_bad(targets, rows.gaps.shape[-1])
+        label_weight = jnp.where(is_bad, jnp.nan, jnp.ones_like(rows.statistics.rest))
+    options = {
+        name: value for name in ("label_smoothing", "z_loss") if (value := getattr(spec, name))
+    }
+    return stages.finish(jnp, rows.statistics, label_weight, options)
+
+
 def loss(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
-    smoothing, has_labels = spec.label_smoothing, targets.ndim < logits.ndim
-    rows = _measure(logits, targets, axis, smoothing)
-    value = (rows.pivot_mass + rows.other_mass) * rows.log_total
-    if has_labels and smoothing < 1:
-        value -= (1 - smoothing) * rows.pivot_shifted
-    if smoothing or not has_labels:
-        terms = rows.masses * jnp.where(rows.masses == 0, 0, rows.shifted)
-        value -= terms.sum(axis)
-    if spec.z_loss:
-        value += spec.z_loss * rows.logsumexp**2
-    if not has_labels:
-        return value
-    value = jnp.where(_is_bad(targets, logits.shape[axis]), jnp.nan, value)
-    return jnp.where(targets == IGNORED, 0, value)
+    value: Array = _finish(
+        _measure(logits, targets, axis, spec.label_smoothing), targets, spec
+    ).loss
+    return jnp.where(targets == IGNORED, 0, value) if targets.ndim < logits.ndim else value
 
 
 def _unit_gradient(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
     rows = _measure(logits, targets, axis, spec.label_smoothing)
-    # The z-loss acts as a mass that lies on no class.
-    other_mass = rows.other_mass + (2 * spec.z_loss * rows.logsumexp if spec.z_loss else 0)
-    pivot_exp = jnp.exp(rows.pivot_shifted)
-    total = rows.others + pivot_exp
-    if targets.ndim < logits.ndim:
-        total *= jnp.where(_is_bad(targets, logits.shape[axis]), jnp.nan, 1)
-    at_pivot = (other_mass * pivot_exp - rows.pivot_mass * rows.others) / total
-    factor = jnp.expand_dims((other_mass + rows.pivot_mass) / total, axis)
+    _, mass, at_pivot = _finish(rows, targets, spec)
+    factor = (mass / (1 + rows.statistics.rest))[..., None]
     # This `where` changes no value. It keeps a second derivative from holding (a * b).sum(-1) * c
     # with b and c broadcast, which jaxlib 0.10.2 gets wrong on the CPU for some shapes.
-    elsewhere = rows.exps * jnp.where(rows.is_pivot, 0, factor)
-    return jnp.where(rows.is_pivot, jnp.expand_dims(at_pivot, axis), elsewhere - rows.masses)
+    grad = jnp.where(rows.is_pivot, 0, jnp.exp(-rows.gaps)) * jnp.where(rows.is_pivot, 0, factor)
+    grad = grad if rows.masses is None else grad - rows.masses
+    return jnp.moveaxis(jnp.where(rows.is_pivot, at_pivot[..., None], grad), -1, axis)
 
 
 def gradient(
@@ -135,4 +110,4 @@ def smooth_gradient(
 
 def log_softmax(logits: Array, axis: int) -> Array:
     rows = _measure(logits, logits, axis, 0)
-    return rows.shifted - jnp.expand_dims(rows.log_total, axis)
+    return jnp.moveaxis(-rows.gaps - jnp.log1p(rows.statistics.rest)[..., None], -1, axis)

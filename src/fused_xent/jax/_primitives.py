@@ -40,16 +40,16 @@ def loss(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
 def _shard_like_both(logits: Array, targets: Array, axis: int) -> Array:
     """On explicit mesh axes, results take the logits' sharding, which must cover the targets'."""
     wide = targets if targets.ndim == logits.ndim else jnp.expand_dims(targets, axis)
-    own, other = jax.typeof(logits).sharding, jax.typeof(wide).sharding
-    taken = set(jax.tree.leaves(tuple(own.spec)))
+    of_logits, of_targets = jax.typeof(logits).sharding, jax.typeof(wide).sharding
+    taken = set(jax.tree.leaves(tuple(of_logits.spec)))
     spec = [
         a or (b if taken.isdisjoint(jax.tree.leaves(b)) else None)
-        for a, b in zip(own.spec, other.spec, strict=True)
+        for a, b in zip(of_logits.spec, of_targets.spec, strict=True)
     ]
     return (
         logits
-        if spec == list(own.spec)
-        else jax.sharding.reshard(logits, other.update(spec=jax.P(*spec)))
+        if spec == list(of_logits.spec)
+        else jax.sharding.reshard(logits, of_targets.update(spec=jax.P(*spec)))
     )
 
 
@@ -65,7 +65,7 @@ def _vary_alike(*arrays: Array) -> list[Array]:
         if hasattr(jax.lax, "pcast")
         else jax.lax.pvary  # type: ignore[attr-defined]
     )
-    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
+    missing = [tuple(frozenset().union(*varying) - present) for present in varying]
     return [vary(x, axes) if axes else x for x, axes in zip(arrays, missing, strict=True)]
 
 
@@ -150,18 +150,18 @@ def _tangent(
 
 def _lower_loss(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options) -> Any:
     axis, spec, likely_upstream = options
-    found = _custom_call.lower(ctx, Step.LOSS, operands, axis, spec, likely_upstream or 1)
-    return found or mlir.lower_fun(_loss)(ctx, *operands, options=options)
+    lowered = _custom_call.lower(ctx, Step.LOSS, operands, axis, spec, likely_upstream or 1)
+    return lowered or mlir.lower_fun(_loss)(ctx, *operands, options=options)
 
 
 def _lower_gradient(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options) -> Any:
     axis, spec, likely_upstream = options
     step, used = (Step.RESCALE, (4, 3, 2)) if likely_upstream else (Step.GRADIENT, (0, 1, 2))
-    own = ctx.replace(avals_in=[ctx.avals_in[i] for i in used])
-    found = _custom_call.lower(
-        own, step, [operands[i] for i in used], axis, spec, likely_upstream or 1
+    narrowed = ctx.replace(avals_in=[ctx.avals_in[i] for i in used])
+    lowered = _custom_call.lower(
+        narrowed, step, [operands[i] for i in used], axis, spec, likely_upstream or 1
     )
-    return found or mlir.lower_fun(_gradient)(ctx, *operands, options=options)
+    return lowered or mlir.lower_fun(_gradient)(ctx, *operands, options=options)
 
 
 def _with_early_gradient(logits: Array, options: _Options) -> _Options:
@@ -174,9 +174,9 @@ def _with_early_gradient(logits: Array, options: _Options) -> _Options:
 def _loss_jvp(primals: Any, tangents: Any, options: _Options) -> tuple[list[Array], list[Any]]:
     (logits, targets), (d_logits, d_targets), (axis, spec, _) = primals, tangents, options
     has_tangent = not isinstance(d_logits, ad.Zero)
-    own = _with_early_gradient(logits, options) if has_tangent else options
-    value, *early = _loss_p.bind(*primals, options=own)
-    parts = _tangent_p.bind(*primals, d_logits, *early, options=own) if has_tangent else []
+    inner = _with_early_gradient(logits, options) if has_tangent else options
+    value, *early = _loss_p.bind(*primals, options=inner)
+    parts = _tangent_p.bind(*primals, d_logits, *early, options=inner) if has_tangent else []
     if not isinstance(d_targets, ad.Zero) and targets.ndim == logits.ndim:
         log_p = _formulas.log_softmax(logits, axis)
         log_p = jnp.where((targets == 0) & jnp.isinf(log_p), 0, log_p)
@@ -204,10 +204,10 @@ def _transpose_to(other: Primitive) -> Callable[..., Any]:
     def rule(
         cotangents: Any, logits: Array, targets: Array, _: Any, *early: Array, options: _Options
     ) -> Any:
-        found = None
+        transposed = None
         if not isinstance(cotangents[0], ad.Zero):
-            (found,) = other.bind(logits, targets, cotangents[0], *early, options=options)
-        return None, None, found, *[None] * len(early)
+            (transposed,) = other.bind(logits, targets, cotangents[0], *early, options=options)
+        return None, None, transposed, *[None] * len(early)
 
     return rule
 

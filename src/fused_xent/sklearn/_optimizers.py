@@ -23,7 +23,7 @@ def lbfgs(
     curve: list[float] = []
     options = {"maxiter": max_iter, "maxls": 50, "gtol": tol, "ftol": 64 * np.finfo(float).eps}
     with tqdm(total=max_iter, disable=not verbose) as progress, objective.on_threads() as function:
-        found = scipy.optimize.minimize(
+        result = scipy.optimize.minimize(
             function,
             start,
             method="L-BFGS-B",
@@ -31,14 +31,14 @@ def lbfgs(
             callback=lambda intermediate_result: _record(curve, progress, intermediate_result.fun),
             options=options,
         )
-    if not found.success:
+    if not result.success:
         message = (
-            f"L-BFGS stopped after {found.nit} iterations without converging ({found.message})"
+            f"L-BFGS stopped after {result.nit} iterations without converging ({result.message})"
         )
         warnings.warn(
             f"{message}: raise max_iter, or scale the data", ConvergenceWarning, stacklevel=4
         )
-    return found.x, curve
+    return result.x, curve
 
 
 def gradient_steps(

@@ -55,14 +55,14 @@ def rebuild(expression: Expression, rows: Change, others: Change = lambda t: t) 
 
 
 def tensors_of(expression: Expression, rows_only: bool = False) -> list[Tensor]:
-    found: list[Tensor] = []
+    tensors: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
+        tensors.append(tensor)
         return tensor
 
     rebuild(expression, note, (lambda t: t) if rows_only else note)
-    return found
+    return tensors
 
 
 def with_tensors(expression: Expression, tensors: Sequence[Tensor]) -> Expression:
@@ -100,24 +100,24 @@ def fold(expression: object) -> Folded | None:
     """The formula as one that the linear form of the loss computes, if it is one."""
     if not isinstance(expression, Step):
         return Folded(expression) if isinstance(expression, Linear) else None
-    found = fold(expression.arguments[0])
-    if found is None or expression.keywords:
+    folded = fold(expression.arguments[0])
+    if folded is None or expression.keywords:
         return None
-    linear, inner, outer = found.linear, found.inner, found.outer
+    linear, inner, outer = folded.linear, folded.inner, folded.outer
     match expression.function.__name__.strip("_"), *expression.arguments[1:]:
         case "to", _, torch.dtype() as dtype if (
             dtype == linear.dtype or dtype.itemsize > linear.dtype.itemsize
         ):
-            return found
+            return folded
         # A shift may mask classes with -inf, which a softcap keeps and a tanh does not.
-        case ("tanh",) if outer is None and not found.is_shifted:
+        case ("tanh",) if outer is None and not folded.is_shifted:
             return Folded(linear, inner, 1.0)
         case ("mul" | "rmul" | "div" | "truediv") as name, int(by) | float(by) if (
             2**-20 < by < 2**20
         ):
             factor = by if "mul" in name else 1 / by
             if outer is None:
-                return dataclasses.replace(found, inner=inner * factor)
+                return dataclasses.replace(folded, inner=inner * factor)
             return Folded(linear, inner, outer * factor)
         case "add" | "radd", Tensor() as shift if (
             outer is None

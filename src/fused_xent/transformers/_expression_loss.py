@@ -120,9 +120,9 @@ class _RowLosses(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         losses = None
         for rows in chunks.slices:
-            own = chunks.losses(rows, *chunks.select(rows, tensors))
-            losses = own.new_empty(len(chunks.labels)) if losses is None else losses
-            losses[rows] = own
+            of_chunk = chunks.losses(rows, *chunks.select(rows, tensors))
+            losses = of_chunk.new_empty(len(chunks.labels)) if losses is None else losses
+            losses[rows] = of_chunk
         assert losses is not None
         return losses
 
@@ -135,12 +135,12 @@ class _RowLosses(torch.autograd.Function):
         ]
         for rows in chunks.slices:
             with torch.enable_grad():
-                own = chunks.select(rows, tensors)
+                of_chunk = chunks.select(rows, tensors)
             grads = gradients_of(
-                lambda *t, rows=rows: [chunks.losses(rows, *t)], own, needs, [upstream[rows]]
+                lambda *t, rows=rows: [chunks.losses(rows, *t)], of_chunk, needs, [upstream[rows]]
             )
             for total, grad in zip(chunks.select(rows, totals), grads, strict=True):
                 if grad is not None:
                     total += grad
-            del own, grads, grad
+            del of_chunk, grads, grad
         return None, *(total if need else None for total, need in zip(totals, needs, strict=True))

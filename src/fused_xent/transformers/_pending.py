@@ -7,7 +7,9 @@ other operation computes the logits and runs on those, so the result is never ch
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Final, Self
+from contextlib import AbstractContextManager
+from typing import Any, Final, Protocol, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -23,9 +25,6 @@ from fused_xent.transformers._expression import (
     with_tensors,
 )
 
-if TYPE_CHECKING:
-    from fused_xent.transformers._scope import Scope
-
 _METADATA: Final = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"),
     *("dtype", "element_size", "itemsize", "is_floating_point", "is_complex"),
@@ -34,19 +33,32 @@ _METADATA: Final = {
 }
 
 
+class ForwardPass(Protocol):
+    """What pending logits need of the forward pass that made them."""
+
+    pendings: "WeakValueDictionary[int, Pending]"
+    needed_by: str | None
+
+    def is_in_own_autograd(self) -> bool: ...
+    def own_autograd(self) -> AbstractContextManager[None]: ...
+    def record(self, name: str, function: Any, args: Any, kwargs: Any) -> Any: ...
+    def run(self, expression: Expression, function: Callable[[Expression], Tensor]) -> Tensor: ...
+    def cross_entropy(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor: ...
+
+
 class Pending(Tensor):
     expression: Expression
-    scope: "Scope"
+    scope: ForwardPass
     # A view knows its base and how to take itself from it, so that edits in place reach both.
     view_of: "tuple[Pending, Callable[[Tensor], Tensor]] | None" = None
     value: Tensor | None = None
 
     @classmethod
     def make(
-        cls, expression: Expression, scope: "Scope", outline: Tensor, device: torch.device
+        cls, expression: Expression, scope: ForwardPass, meta: Tensor, device: torch.device
     ) -> Self:
-        """`outline` has the logits' shape, strides and type."""
-        blank = functools.partial(_private.without_memory, cls, outline, device)
+        """`meta` has the logits' shape, strides and type."""
+        blank = functools.partial(_private.without_memory, cls, meta, device)
         pending: Self = _Origin.apply(expression, blank, *tensors_of(expression))  # type: ignore[no-untyped-call]
         pending.expression, pending.scope = expression, scope
         scope.pendings[id(pending)] = pending

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fused_xent.torch._tensors import is_concrete
 from fused_xent.transformers._expression import Expression, Linear, Rows, Step, rebuild, tensors_of
-from fused_xent.transformers._pending import Pending, PendingDTensor, distribute
-
-if TYPE_CHECKING:
-    from fused_xent.transformers._scope import Scope
+from fused_xent.transformers._pending import ForwardPass, Pending, PendingDTensor, distribute
 
 _ARITHMETIC: Final = {
     *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg"),
@@ -24,16 +21,16 @@ _CASTS: Final = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
 _RESHAPES: Final = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
 
 
-def _outline(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _outline_of(pending: Pending) -> Tensor:
+def _meta_like(pending: Pending) -> Tensor:
     return torch.empty_strided(pending.shape, pending.stride(), dtype=pending.dtype, device="meta")
 
 
 def linear(
-    scope: "Scope", input: Tensor, weight: Tensor, bias: Tensor | None = None
+    scope: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Pending | None:
     """The formula keeps copies of all but the weight, which the model may then edit in place."""
     x = input.compute(None) if isinstance(input, Pending) else input
@@ -65,7 +62,7 @@ def linear(
         dtype,
     )
     pending = Pending.make(
-        expression, scope, _outline((*x.shape[:-1], len(weight)), dtype), operands[0].device
+        expression, scope, _meta((*x.shape[:-1], len(weight)), dtype), operands[0].device
     )
     return pending if mesh is None else distribute(pending, mesh, [Shard(x.ndim - 1)])
 
@@ -106,9 +103,7 @@ def _no_rows(pending: Pending) -> Tensor:
 
 
 def _derive(source: Pending, expression: Expression, sample: Tensor) -> Pending:
-    return Pending.make(
-        expression, source.scope, _outline(source.shape, sample.dtype), sample.device
-    )
+    return Pending.make(expression, source.scope, _meta(source.shape, sample.dtype), sample.device)
 
 
 def _arithmetic(function: Callable[..., Tensor], args: Any, kwargs: Any) -> Pending | None:
@@ -147,7 +142,7 @@ def _cast(source: Pending, convert: Callable[[Tensor], Tensor]) -> Pending | Non
 
 
 def _reshape(source: Pending, reshape: Callable[[Tensor], Tensor]) -> Pending | None:
-    before = _outline_of(source)
+    before = _meta_like(source)
     after = reshape(before)
     if after is before:
         return source
@@ -185,7 +180,7 @@ def _select(source: Pending, index: Any) -> Pending | None:
     if tensors:
         batch_shape = tensors_of(expression, rows_only=True)[0].shape[:-1]
         shape = *batch_shape, len(range(source.shape[-1])[of_classes])
-        return Pending.make(expression, source.scope, _outline(shape, source.dtype), source.device)
-    pending = Pending.make(expression, source.scope, _outline_of(source)[key], source.device)
+        return Pending.make(expression, source.scope, _meta(shape, source.dtype), source.device)
+    pending = Pending.make(expression, source.scope, _meta_like(source)[key], source.device)
     pending.view_of = source, operator.itemgetter(key)
     return pending

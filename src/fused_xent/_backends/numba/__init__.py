@@ -160,12 +160,12 @@ def _evaluate_common(problem: Problem) -> float | None:
 
 @default_float_mode
 def entropy(weights: Array, entropies: Array, threads: int, /) -> None:
-    problem, found = Problem(weights, CrossEntropy(), threads), np.empty(len(entropies))
+    problem, values = Problem(weights, CrossEntropy(), threads), np.empty(len(entropies))
     tasks = new_task(TASK, problem)
     geometry = describe(tasks[0], problem, "logits")
-    run = functools.partial(weight_entropy.run_rows, tasks, geometry, found)
-    run_on_threads(run, len(found), problem, 2 * weights.shape[-1] + 16)
-    entropies[:] = found
+    run = functools.partial(weight_entropy.run_rows, tasks, geometry, values)
+    run_on_threads(run, len(values), problem, 2 * weights.shape[-1] + 16)
+    entropies[:] = values
 
 
 @default_float_mode

@@ -35,10 +35,10 @@ _FEW: Final = 15
 def largest(values: Pointer, n: int) -> float:
     """A NaN may or may not show."""
     if n <= _FEW:
-        found = values[0]
+        so_far = values[0]
         for i in range(1, n):
-            found = values[i] if values[i] > found else found
-        return np.float64(found)
+            so_far = values[i] if values[i] > so_far else so_far
+        return np.float64(so_far)
     width = lane_count(values)
     top = load_lanes(values, 0, n, -np.inf)
     for i in range(width, n, 2 * width):
@@ -165,18 +165,18 @@ def apply_softcap(z: Pointer, slopes: Pointer, n: int, cap: float, half: Record,
 def total(values: Pointer, n: int) -> float:
     """Sums of 65 vectors, added up with compensation."""
     width = lane_count(values)
-    found = lost = 0.0
+    so_far = lost = 0.0
     if n <= _FEW:
         for i in range(n):
-            found += values[i]
-        return found
+            so_far += values[i]
+        return so_far
     for begin in range(0, n, 65 * width):
         lanes = load_lanes(values, begin, n, 0)
         for i in range(begin + width, min(n, begin + 65 * width), 2 * width):
             lanes = lanes + (load_lanes(values, i, n, 0) + load_lanes(values, i + width, n, 0))
         part = np.float64(add_lanes(lanes))
-        following = found + part
-        taken = following - found
-        lost += (found - (following - taken)) + (part - taken)
-        found = following
-    return found if lost != lost else found + lost
+        following = so_far + part
+        taken = following - so_far
+        lost += (so_far - (following - taken)) + (part - taken)
+        so_far = following
+    return so_far if lost != lost else so_far + lost

@@ -62,23 +62,34 @@ def _gap(a: float, b: float, top: tuple[float, float]) -> float:
 @compiled()
 def _terms(task: Record, r: float, gap: float, p: float, t: float) -> tuple[float, float]:
     x, larger = -abs(r), p if r > 0 else t
-    ratio, lack = math.exp(x), -math.expm1(x)
+    ratio, shortfall = math.exp(x), -math.expm1(x)
     if task.teacher_share == 0 or task.student_share == 0:
-        is_reverse, term = task.student_share == 0, _excess(x, -lack)
+        is_reverse, term = task.student_share == 0, _excess(x, -shortfall)
         if (r > 0) != is_reverse:
-            term = larger * (-x * lack - term if x > -NEAR else lack + (ratio * x if ratio else 0))
+            term = larger * (
+                -x * shortfall - term if x > -NEAR else shortfall + (ratio * x if ratio else 0)
+            )
         elif x != -np.inf:
             term *= larger
         elif math.isfinite(gap):  # No class is masked: r alone has overflowed.
             term = larger * task.temperature.inverse * abs(gap)
         if is_reverse:
             return term, 0.0 if r == -np.inf else term if r == np.inf else p * r
-        return term, larger * (lack if r > 0 else -lack)
-    own, other = task.teacher_share, task.student_share
-    own, other, ratio = other if r > 0 else own, own if r > 0 else other, max(ratio, _TINY)
-    above, below = other * lack / (own + other * ratio), own * lack / ratio
+        return term, larger * (shortfall if r > 0 else -shortfall)
+    larger_share, smaller_share = task.teacher_share, task.student_share
+    larger_share, smaller_share, ratio = (
+        smaller_share if r > 0 else larger_share,
+        larger_share if r > 0 else smaller_share,
+        max(ratio, _TINY),
+    )
+    above, below = (
+        smaller_share * shortfall / (larger_share + smaller_share * ratio),
+        larger_share * shortfall / ratio,
+    )
     log_above, log_below = math.log1p(above), math.log1p(below)
-    term = own * _excess(-log_above, -other * lack) + other * (ratio * _excess(log_below, below))
+    term = larger_share * _excess(-log_above, -smaller_share * shortfall) + smaller_share * (
+        ratio * _excess(log_below, below)
+    )
     return larger * term, task.student_share * p * (log_above if r > 0 else -log_below)
 
 
@@ -101,11 +112,11 @@ def _run_row(task: Record, s: Pointer, t: Pointer, e: Pointer, u: Pointer, terms
     at_top = -np.inf
     for c in range(n):
         at_top = s[c] if t[c] == teacher_max else at_top
-    lead, shift = (student_max - at_top) * per_logit, math.log(student_total / teacher_total)
+    top_gap, shift = (student_max - at_top) * per_logit, math.log(student_total / teacher_total)
     student_base, teacher_base, difference = student_max, teacher_max, (0.0, 0.0)
-    if abs(lead + shift) < NEAR:
+    if abs(top_gap + shift) < NEAR:
         student_base, teacher_base, difference = 0.0, 0.0, _exact_difference(at_top, teacher_max)
-        to_gain = math.exp(lead)
+        to_gain = math.exp(top_gap)
         for c in range(n):
             d = _gap(s[c], t[c], difference) * per_logit
             terms[c] = u[c] * (d + _excess(d, d)) if abs(d) < NEAR else e[c] * to_gain - u[c]
@@ -117,13 +128,13 @@ def _run_row(task: Record, s: Pointer, t: Pointer, e: Pointer, u: Pointer, terms
             task, r if r == r else 0.0, gap, e[c] / student_total, u[c] / teacher_total
         )
     undefined, top = 0 * (student_total + teacher_total), -1
-    pull = total(u, n) + undefined
+    sum_of_u = total(u, n) + undefined
     for c in range(n):
-        u[c] -= e[c] * (pull + 0 * pull) / student_total
+        u[c] -= e[c] * (sum_of_u + 0 * sum_of_u) / student_total
         top = c if e[c] == 1 else top
     if student_total < 1 + LONE_TOP_REST:
         u[top] = 0
-        u[top] = 0 * pull - total(u, n)
+        u[top] = 0 * sum_of_u - total(u, n)
     return total(terms, n) + undefined
 
 

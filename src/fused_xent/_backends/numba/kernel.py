@@ -99,9 +99,9 @@ def _first_largest(values: Pointer, n: int) -> int:
 @compiled()
 def _total_without(values: Pointer, n: int, left_out: int) -> float:
     kept, values[left_out] = values[left_out], 0
-    found = total(values, n)
+    measured = total(values, n)
     values[left_out] = kept
-    return found
+    return measured
 
 
 @compiled()
@@ -136,28 +136,28 @@ def _find_top(e: Pointer, n: int) -> int:
 
 
 @compiled()
-def _measure(task: Record, label: int, scratch: _Scratch, found: Record) -> None:
+def _measure(task: Record, label: int, scratch: _Scratch, measured: Record) -> None:
     """Fill the statistics, and leave the exponentials in `z`."""
     z, a, _, terms = scratch
     n = task.classes
-    found.max = max(largest(z, n), _LOWEST)
-    found.label_logit = (
+    measured.max = max(largest(z, n), _LOWEST)
+    measured.label_logit = (
         z[label - task.first_class] if 0 <= label - task.first_class < n else -np.inf
     )
-    found.mass = found.gap = found.low_mass = found.top_mass = 0
+    measured.mass = measured.gap = measured.low_mass = measured.top_mass = 0
     if _has_masses(task):
-        found.mass, found.gap = total(a, n), _weighted_gap(a, z, found.max, n, terms)
+        measured.mass, measured.gap = total(a, n), _weighted_gap(a, z, measured.max, n, terms)
     if task.entropy or task.is_log_softmax:
         for c in range(n):
             terms[c] = z[c]
-    exponentiate(z, n, found.max, task.temperature, task.logits.code, z)
-    found.rest = total(z, n) - 1
+    exponentiate(z, n, measured.max, task.temperature, task.logits.code, z)
+    measured.rest = total(z, n) - 1
     # A top class that is alone is kept out of the sums, in which the others would be lost.
-    if 0 <= found.rest < 1:
+    if 0 <= measured.rest < 1:
         top = _find_top(z, n)
-        found.rest = _total_without(z, n, top)
+        measured.rest = _total_without(z, n, top)
         if _has_masses(task):
-            found.low_mass, found.top_mass = _total_without(a, n, top), a[top]
+            measured.low_mass, measured.top_mass = _total_without(a, n, top), a[top]
 
 
 class _Finished(NamedTuple):
@@ -169,13 +169,13 @@ class _Finished(NamedTuple):
 
 
 @compiled()
-def _finish(task: Record, label: int, found: Record) -> _Finished:
-    rest, inverse = found.rest if found.rest >= 0 else np.nan, task.temperature.inverse
+def _finish(task: Record, label: int, measured: Record) -> _Finished:
+    rest, inverse = measured.rest if measured.rest >= 0 else np.nan, task.temperature.inverse
     log_total, label_mass, z_mass = math.log1p(rest), 0.0, 0.0
-    loss = found.mass * log_total + found.gap * inverse
+    loss = measured.mass * log_total + measured.gap * inverse
     if task.has_labels:
         label_mass = (1 - task.smoothing) * (doubles(task.weight)[label] if task.weight else 1.0)
-        label_gap, odds = (found.max - found.label_logit) * inverse, 0.0
+        label_gap, odds = (measured.max - measured.label_logit) * inverse, 0.0
         if task.focal_gamma:
             # The odds are p / (1 - p) at the label.
             e = math.exp(-label_gap)
@@ -186,7 +186,7 @@ def _finish(task: Record, label: int, found: Record) -> _Finished:
         if odds != 0:
             label_mass *= 1 + task.focal_gamma * (odds * (label_gap + log_total))
     if task.z_loss:
-        lse = found.max * inverse + log_total
+        lse = measured.max * inverse + log_total
         z_mass = 2 * task.z_loss * lse
         loss += z_mass / 2 * lse
     return _Finished(loss, rest, log_total, label_mass, z_mass)
@@ -194,13 +194,13 @@ def _finish(task: Record, label: int, found: Record) -> _Finished:
 
 @compiled()
 def _write(
-    task: Record, label: int, weight: float, scratch: _Scratch, found: Record, row: _Finished
+    task: Record, label: int, weight: float, scratch: _Scratch, measured: Record, row: _Finished
 ) -> None:
     """Turn the exponentials into the output, and fill `side` with the Hessian."""
     z, a, side, terms = scratch
     n, to_p, label = task.classes, 1 / (1 + row.rest), label - task.first_class
     if not task.has_loss:
-        top, inverse = found.max, task.temperature.inverse
+        top, inverse = measured.max, task.temperature.inverse
         for c in range(n):
             z[c] = (
                 (terms[c] - top) * inverse - row.log_total if task.is_log_softmax else z[c] * to_p
@@ -208,7 +208,7 @@ def _write(
         return
 
     top = _find_top(z, n) if row.rest < LONE_TOP_REST else -1
-    mass = found.mass + row.label_mass + row.z_mass
+    mass = measured.mass + row.label_mass + row.z_mass
     if task.hessian.address:
         curvature = weight * task.hessian_scale
         for c in range(n):
@@ -227,8 +227,8 @@ def _write(
         z[label] -= row.label_mass * scale
     if top >= 0:
         own, other = (row.label_mass, 0.0) if top == label else (0.0, row.label_mass)
-        others = found.low_mass + other + row.z_mass
-        z[top] = scale * to_p * (others - (found.top_mass + own) * row.rest)
+        others = measured.low_mass + other + row.z_mass
+        z[top] = scale * to_p * (others - (measured.top_mass + own) * row.rest)
     if task.softcap:
         for c in range(n):
             z[c] *= side[c]
@@ -236,7 +236,7 @@ def _write(
 
 @compiled()
 def _run_stages(
-    task: Record, row: int, label: int, weight: float, scratch: _Scratch, found: Record
+    task: Record, row: int, label: int, weight: float, scratch: _Scratch, measured: Record
 ) -> float:
     """Take a loaded row through the stages that the task asks for, and return its loss."""
     z, a, side, terms = scratch
@@ -248,17 +248,17 @@ def _run_stages(
     if _has_masses(task):
         _fill_masses(task, a)
     if task.statistics:
-        exponentiate(z, n, found.max, task.temperature, task.logits.code, z)
+        exponentiate(z, n, measured.max, task.temperature, task.logits.code, z)
     else:
-        _measure(task, label, scratch, found)
-    finished = _finish(task, label, found)
+        _measure(task, label, scratch, measured)
+    finished = _finish(task, label, measured)
     if task.logsumexp:
-        doubles(task.logsumexp)[row] = found.max * inverse + finished.log_total
+        doubles(task.logsumexp)[row] = measured.max * inverse + finished.log_total
     if task.entropy:
-        mean_gap = _weighted_gap(z, terms, found.max, n, terms) / (1 + finished.rest)
+        mean_gap = _weighted_gap(z, terms, measured.max, n, terms) / (1 + finished.rest)
         doubles(task.entropy)[row] = finished.log_total + mean_gap * inverse
     if task.out.address:
-        _write(task, label, weight, scratch, found, finished)
+        _write(task, label, weight, scratch, measured, finished)
     return weight * finished.loss
 
 
@@ -285,8 +285,8 @@ def run_rows(
             load(row_address(x, where, _LOGITS, axes, row), x.code, x.step, n, z)
             if q.address:
                 load(row_address(q, where, _PROBABILITIES, axes, row), q.code, q.step, n, a)
-            found = statistics_at(kept + row * _STATISTICS_BYTES if kept else base + 32 * n)
-            losses[row] = _run_stages(task, row, labels[row], weights[row], scratch, found)
+            measured = statistics_at(kept + row * _STATISTICS_BYTES if kept else base + 32 * n)
+            losses[row] = _run_stages(task, row, labels[row], weights[row], scratch, measured)
         if out.address:
             if weights[row] == 0 or task.zero_derivatives:
                 for c in range(n):

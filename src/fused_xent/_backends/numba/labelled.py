@@ -74,7 +74,7 @@ class _Columns(NamedTuple):
     counted: Pointer  # a list of the rows that count
     gap: Pointer  # the maximum less the label's logit
     others: Pointer  # the sum of the exponentials without the label's, and then their factor
-    own: Pointer  # the label's exponential, and then its gradient
+    at_label: Pointer  # the label's exponential, and then its gradient
 
 
 def choose_tile(logits: Array, has_softcap: bool) -> tuple[bool, int]:
@@ -121,14 +121,14 @@ def _finish(task: Record, first: int, rows: int, columns: _Columns) -> None:
     losses, weights = doubles(task.losses + 8 * first), doubles(task.weights + 8 * first)
     has_weights, inverse, common_scale = task.weights != 0, task.temperature.inverse, task.scale
     for r in range(rows):
-        rest = columns.others[r] + (columns.own[r] - 1)
+        rest = columns.others[r] + (columns.at_label[r] - 1)
         losses[r] = log1p(rest) + (rest - rest)
     for r in range(rows):
         weight, others = weights[r] if has_weights else 1.0, columns.others[r]
         losses[r] = weight * (losses[r] + (columns.gap[r] * inverse if weight else 0))
         scale = weight * common_scale
-        factor = (1 if abs(scale) > _MOST_SCALE else scale) / (others + columns.own[r])
-        columns.others[r], columns.own[r] = factor, -others * factor
+        factor = (1 if abs(scale) > _MOST_SCALE else scale) / (others + columns.at_label[r])
+        columns.others[r], columns.at_label[r] = factor, -others * factor
 
 
 @compiled()
@@ -174,8 +174,8 @@ def _run_short(
         columns.gap[r] = -z[_class_of(task, first + r) * lanes + r]
     exponentiate(z, n * lanes, 0.0, task.temperature, task.logits.code, z)
     for r in range(rows):
-        own = _class_of(task, first + r) * lanes + r
-        columns.own[r], z[own] = z[own], 0
+        place = _class_of(task, first + r) * lanes + r
+        columns.at_label[r], z[place] = z[place], 0
     for c in range(n):
         for r in range(lanes):
             sums[r] += z[c * lanes + r]
@@ -190,7 +190,7 @@ def _run_short(
         for r in range(lanes):
             z[c * lanes + r] *= sums[r]
     for r in range(rows):
-        z[_class_of(task, first + r) * lanes + r] = columns.own[r]
+        z[_class_of(task, first + r) * lanes + r] = columns.at_label[r]
     for i in range(n * lanes if task.softcap else 0):
         z[i] *= slopes[i]
     for c in range(n):
@@ -224,8 +224,8 @@ def _run_long(
         e = advance(z.start, r * n)
         exponentiate(advance(x.start, r * x.step), n, columns.others[r], unit, code, e)
     for r in counted:
-        own = r * n + _class_of(task, first + r)
-        columns.own[r], z.start[own] = z.start[own], 0
+        place = r * n + _class_of(task, first + r)
+        columns.at_label[r], z.start[place] = z.start[place], 0
     for r in counted:
         columns.others[r] = total(advance(z.start, r * n), n)
     _finish(task, first, rows, columns)
@@ -236,7 +236,7 @@ def _run_long(
     for r in counted:
         row = advance(to.start, r * to.step)
         multiply(advance(z.start, r * n), n, columns.others[r], row)
-        row[_class_of(task, first + r)] = columns.own[r]
+        row[_class_of(task, first + r)] = columns.at_label[r]
         for c in range(n if task.softcap else 0):
             row[c] *= slopes[r * n + c]
         if not is_direct:

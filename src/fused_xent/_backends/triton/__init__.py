@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_xent._backends.triton.geometry import outline
+from fused_xent._backends.triton.geometry import signature_of
 from fused_xent._backends.triton.launch import IS_INTERPRETED
 from fused_xent._backends.triton.plan import Plan, Settings, Step, find_plan
 
@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 
 
 def _plan(given: Operands, settings: Settings) -> Plan:
-    return find_plan(given.logits.device, settings, given._fields, *map(outline, given))
+    return find_plan(given.logits.device, settings, given._fields, *map(signature_of, given))
 
 
 def _reduce(step: Step, like: Tensor, loss: Tensor | None, **arguments: object) -> None:
@@ -87,11 +87,13 @@ def evaluate(
 
         step, source = plan.measure, {"logits": logits, "other": given.other}
         while step.parts:
-            found = logits.new_empty(plan.work.fields, plan.rows, step.parts, dtype=plan.mass_type)
-            step.launch(to_save=found, **source, **rows)
+            measured = logits.new_empty(
+                plan.work.fields, plan.rows, step.parts, dtype=plan.mass_type
+            )
+            step.launch(to_save=measured, **source, **rows)
             if gather and step.parts == 1:
-                found, gather = gather(found[..., 0]).movedim(0, -1).contiguous(), None
-            step, source = plan.merge(found.shape[-1], gather is None), {"saved": found}
+                measured, gather = gather(measured[..., 0]).movedim(0, -1).contiguous(), None
+            step, source = plan.merge(measured.shape[-1], gather is None), {"saved": measured}
         _reduce(step, logits, loss, normalizer=given.normalizer, **source, **rows, **outputs)
     if given.out is not None:
         assert kept is not None

@@ -49,9 +49,9 @@ def lowest_like(x: tensor) -> tensor:
 
 
 @triton.jit
-def larger(known: tensor, x: tensor) -> tensor:
+def larger(so_far: tensor, x: tensor) -> tensor:
     """A NaN in `x` does not show. The interpreter's maximum would pass it on."""
-    return tl.where(x > known, x, known)
+    return tl.where(x > so_far, x, so_far)
 
 
 @triton.jit

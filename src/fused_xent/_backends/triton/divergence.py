@@ -74,18 +74,18 @@ def _read(
 
 @triton.jit
 def _find_maxima(
-    found: _Maxima, given: Operands, tile: Tile, TILING: constexpr, WORK: constexpr
+    so_far: _Maxima, given: Operands, tile: Tile, TILING: constexpr, WORK: constexpr
 ) -> _Maxima:
     s, t, _ = _read(given, tile, given.rows.exists, False, TILING, WORK)
-    top = larger(found.teacher, own_max(t))
-    at_top = tl.where(top == found.teacher, found.at_top, -INFINITY)
+    top = larger(so_far.teacher, own_max(t))
+    at_top = tl.where(top == so_far.teacher, so_far.at_top, -INFINITY)
     at_top = larger(at_top, own_max(tl.where(t == top, s, -INFINITY)))
-    return _Maxima(larger(found.student, own_max(s)), top, at_top)
+    return _Maxima(larger(so_far.student, own_max(s)), top, at_top)
 
 
 @triton.jit
 def _add_totals(
-    found: _Totals,
+    so_far: _Totals,
     context: "tuple[Operands, _Maxima]",
     tile: Tile,
     TILING: constexpr,
@@ -105,9 +105,9 @@ def _add_totals(
     near = teacher_e * (d + excess(d, d))
     gains = tl.where(tl.abs(d) < 0.5, near, tl.fma(student_e, to_gain, -teacher_e))
     return _Totals(
-        found.student + own_sum(student_e).to(float64),
-        found.teacher + own_sum(teacher_e).to(float64),
-        found.gain + own_sum(gains).to(float64),
+        so_far.student + own_sum(student_e).to(float64),
+        so_far.teacher + own_sum(teacher_e).to(float64),
+        so_far.gain + own_sum(gains).to(float64),
     )
 
 
@@ -117,10 +117,10 @@ def _find_softmaxes(
 ) -> _Softmaxes:
     T: constexpr = WORK.dtype
     none, zero = tiles.own_zero(TILING, T) - INFINITY, tiles.own_zero(TILING, float64)
-    own = _Maxima(lowest_like(none), lowest_like(none), none)
-    own = tiles.sweep(_find_maxima, own, given, stretch, False, TILING, WORK)
-    student_max, teacher_max = row_max(own.student), row_max(own.teacher)
-    at_top = row_max(tl.where(own.teacher == teacher_max, own.at_top, -INFINITY))
+    of_lanes = _Maxima(lowest_like(none), lowest_like(none), none)
+    of_lanes = tiles.sweep(_find_maxima, of_lanes, given, stretch, False, TILING, WORK)
+    student_max, teacher_max = row_max(of_lanes.student), row_max(of_lanes.teacher)
+    at_top = row_max(tl.where(of_lanes.teacher == teacher_max, of_lanes.at_top, -INFINITY))
 
     context = given, _Maxima(student_max, teacher_max, at_top)
     totals = tiles.sweep(
@@ -140,13 +140,13 @@ def _find_softmaxes(
 
 @triton.jit
 def _terms(
-    s: tensor, t: tensor, given: Operands, found: _Softmaxes, WORK: constexpr
+    s: tensor, t: tensor, given: Operands, softmaxes: _Softmaxes, WORK: constexpr
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """Return the classes' terms, u and p, and whether each is the student's lone top class."""
-    p = exp(s - found.student_max, given.options.temperature, WORK.is_quick) * found.to_p
-    q = exp(t - found.teacher_max, given.options.temperature, WORK.is_quick) * found.to_t
-    term, u = terms(s, t, p, q, found.ratios, given.options, WORK)
-    return term, u, p, (found.to_p > 1 / (1 + LONE)) & (s == found.student_max)
+    p = exp(s - softmaxes.student_max, given.options.temperature, WORK.is_quick) * softmaxes.to_p
+    q = exp(t - softmaxes.teacher_max, given.options.temperature, WORK.is_quick) * softmaxes.to_t
+    term, u = terms(s, t, p, q, softmaxes.ratios, given.options, WORK)
+    return term, u, p, (softmaxes.to_p > 1 / (1 + LONE)) & (s == softmaxes.student_max)
 
 
 @triton.jit
@@ -157,9 +157,9 @@ def _add_terms(
     TILING: constexpr,
     WORK: constexpr,
 ) -> _Sums:
-    given, found = context
+    given, softmaxes = context
     s, t, _ = _read(given, tile, given.rows.exists, not WORK.writes, TILING, WORK)
-    term, u, p, is_top = _terms(s, t, given, found, WORK)
+    term, u, p, is_top = _terms(s, t, given, softmaxes, WORK)
     return _Sums(
         sums.loss + own_sum(term).to(float64),
         sums.u + own_sum(u).to(float64),
@@ -173,14 +173,24 @@ def measure(
     given: Operands, stretch: Stretch, TILING: constexpr, WORK: constexpr
 ) -> tuple[tensor, tuple[tensor, ...]]:
     """Return the loss, and what `write` needs."""
-    found, zero = _find_softmaxes(given, stretch, TILING, WORK), tiles.own_zero(TILING, float64)
+    softmaxes, zero = _find_softmaxes(given, stretch, TILING, WORK), tiles.own_zero(TILING, float64)
     sums = _Sums(zero, zero, zero, zero)
-    sums = tiles.sweep(_add_terms, sums, (given, found), stretch, False, TILING, WORK)
-    is_defined, u, r = found.to_p == found.to_p, row_sum(sums.u), found.ratios
+    sums = tiles.sweep(_add_terms, sums, (given, softmaxes), stretch, False, TILING, WORK)
+    is_defined, u, r = softmaxes.to_p == softmaxes.to_p, row_sum(sums.u), softmaxes.ratios
     u = nan_unless(is_defined, u + (u - u))
     # The gradient sums to 0. That finds it at a lone top class without cancelling.
     at_top = (row_sum(sums.lower_p) * u - row_sum(sums.lower_u)).to(WORK.dtype)
-    kept = found[0], found[1], found[2], found[3], r[0], r[1], r[2], u.to(WORK.dtype), at_top
+    kept = (
+        softmaxes[0],
+        softmaxes[1],
+        softmaxes[2],
+        softmaxes[3],
+        r[0],
+        r[1],
+        r[2],
+        u.to(WORK.dtype),
+        at_top,
+    )
     return nan_unless(is_defined, row_sum(sums.loss)), kept
 
 
@@ -192,9 +202,9 @@ def _write_tile(
     TILING: constexpr,
     WORK: constexpr,
 ) -> tensor:
-    given, out, found, sum_of_u, at_top = context
+    given, out, softmaxes, sum_of_u, at_top = context
     s, t, slope = _read(given, tile, out.counted, True, TILING, WORK)
-    _, u, p, is_top = _terms(s, t, given, found, WORK)
+    _, u, p, is_top = _terms(s, t, given, softmaxes, WORK)
     values = tl.where(is_top, at_top, tl.fma(p, -sum_of_u, u)) * out.gradient_scale.to(s.dtype)
     values = tl.where(out.counted, values * slope, 0)
     tiles.store(out.grad, tile, given.rows.exists, values, TILING.out_vector, TILING)

@@ -57,26 +57,29 @@ def terms(
     x, is_p_larger = -tl.abs(r), r > 0
     ratio = exp(x, make_unit(1 / LN2, _LN2_HIGH, _LN2_LOW), s.dtype == tl.float32)
     down = excess(x, ratio - 1)
-    minus_lack = tl.where(x > -0.5, x + down, ratio - 1)
+    ratio_minus_1 = tl.where(x > -0.5, x + down, ratio - 1)
     larger = tl.where(is_p_larger, p, q)
     if WORK.form == "mixed":
         teacher_share = number(options.teacher_share, s.dtype)
         student_share = number(options.student_share, s.dtype)
-        own = tl.where(is_p_larger, student_share, teacher_share)
-        other = tl.where(is_p_larger, teacher_share, student_share)
+        larger_share = tl.where(is_p_larger, student_share, teacher_share)
+        smaller_share = tl.where(is_p_larger, teacher_share, student_share)
         TINY: constexpr = 2.0 ** (2 - s.dtype.exponent_bias)
         ratio = tl.maximum(ratio, number(TINY, s.dtype))
-        above, below = -other * minus_lack / (own + other * ratio), -own * minus_lack / ratio
+        above, below = (
+            -smaller_share * ratio_minus_1 / (larger_share + smaller_share * ratio),
+            -larger_share * ratio_minus_1 / ratio,
+        )
         log_above, log_below = log1p(above), log1p(below)
-        term = own * excess(-log_above, other * minus_lack) + other * (
+        term = larger_share * excess(-log_above, smaller_share * ratio_minus_1) + smaller_share * (
             ratio * excess(log_below, below)
         )
         term, u = larger * term, student_share * p * tl.where(is_p_larger, log_above, -log_below)
     else:
-        up = tl.where(x > -0.5, x * minus_lack - down, product(ratio, x) - minus_lack)
+        up = tl.where(x > -0.5, x * ratio_minus_1 - down, product(ratio, x) - ratio_minus_1)
         beyond = tl.where(tl.abs(gap) == INFINITY, down, larger * per_logit * tl.abs(gap))
         if WORK.form == "forward":
-            is_up, u = is_p_larger, larger * tl.where(is_p_larger, -minus_lack, minus_lack)
+            is_up, u = is_p_larger, larger * tl.where(is_p_larger, -ratio_minus_1, ratio_minus_1)
         else:
             is_up, u = r < 0, tl.where(x == -INFINITY, tl.where(is_p_larger, beyond, 0), p * r)
         term = tl.where(is_up, larger * up, tl.where(x == -INFINITY, beyond, larger * down))

@@ -40,25 +40,30 @@ class Finished(NamedTuple):
 
 
 @triton.jit
-def finish(found: Statistics, label_weight: tensor, options: Options, WORK: constexpr) -> Finished:
+def finish(
+    measured: Statistics, label_weight: tensor, options: Options, WORK: constexpr
+) -> Finished:
     T: constexpr = WORK.dtype
     F: constexpr = WORK.mass_type
     # A NaN or +inf has made the total NaN. It is 0 in a row of -inf.
-    rest = found.total - 1
-    rest = tl.where((rest >= 0) & (rest < LONE), found.below_top, rest)
+    rest = measured.total - 1
+    rest = tl.where((rest >= 0) & (rest < LONE), measured.below_top, rest)
     rest = rest if WORK.form == "logsumexp" else nan_unless(rest >= 0, rest)
     log_total, to_p, per_logit = log1p(rest), 1 / (1 + rest), number(options.inverse_temperature, T)
-    lse = tl.fma(found.max, per_logit, log_total)
-    entropy = found.spread * to_p * per_logit + log_total
+    lse = tl.fma(measured.max, per_logit, log_total)
+    entropy = measured.spread * to_p * per_logit + log_total
 
-    pivot_mass, other_mass = found.pivot_mass, found.other_mass
+    pivot_mass, other_mass = measured.pivot_mass, measured.other_mass
     if WORK.has_even_mass:
         pivot_mass = number(options.share, F)
         other_mass -= pivot_mass
-    loss = (pivot_mass + other_mass) * log_total + found.gap * per_logit
+    loss = (pivot_mass + other_mass) * log_total + measured.gap * per_logit
     pivot_exp = tl.full(rest.shape, 1, T)
     if WORK.has_labels:
-        label_mass, shifted = label_weight * number(options.keep, F), found.label_logit - found.max
+        label_mass, shifted = (
+            label_weight * number(options.keep, F),
+            measured.label_logit - measured.max,
+        )
         label_loss = log_total - shifted * per_logit
         pivot_exp, label_slope = exp(shifted, options.temperature), label_mass
         gamma_high, gamma_low = number(options.gamma_high, T), number(options.gamma_low, T)
@@ -77,7 +82,7 @@ def finish(found: Statistics, label_weight: tensor, options: Options, WORK: cons
         loss, other_mass = loss + half_mass * lse, other_mass + 2 * half_mass
     pivot = (other_mass * pivot_exp - pivot_mass * (rest + (1 - pivot_exp))) * to_p
     return Finished(
-        loss, lse, entropy, Coefficients(found.max, rest, pivot_mass + other_mass, pivot)
+        loss, lse, entropy, Coefficients(measured.max, rest, pivot_mass + other_mass, pivot)
     )
 
 

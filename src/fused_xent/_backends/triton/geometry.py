@@ -19,7 +19,7 @@ MOST_THREADS: Final = 1024
 _FEW_CLASSES: Final = 64
 
 
-class Outline(NamedTuple):
+class Signature(NamedTuple):
     """All that a launch depends on of a tensor."""
 
     shape: tuple[int, ...]
@@ -27,16 +27,16 @@ class Outline(NamedTuple):
     dtype: torch.dtype
     address: int  # modulo the widest run of bytes that a thread takes at once
 
-    def is_aligned_beside(self, lead: "Outline") -> bool:
-        """A wider type has more than 16 bytes beside each of the lead's vectors."""
-        size = 16 * max(1, self.dtype.itemsize // lead.dtype.itemsize)
+    def is_aligned_beside(self, followed: "Signature") -> bool:
+        """A wider type has more than 16 bytes beside each of the followed matrix's vectors."""
+        size = 16 * max(1, self.dtype.itemsize // followed.dtype.itemsize)
         return self.strides[-1] == 1 and self.address % size == 0
 
 
-def outline(tensor: Tensor | None) -> Outline | None:
+def signature_of(tensor: Tensor | None) -> Signature | None:
     if tensor is None:
         return None
-    return Outline(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 64)
+    return Signature(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ def power_of_2(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def _batch_axes(matrices: list[Outline]) -> list[tuple[int, list[int]]]:
+def _batch_axes(matrices: list[Signature]) -> list[tuple[int, list[int]]]:
     """Each axis's length and its strides. Axes that follow each other in all matrices are one."""
     axes: list[tuple[int, list[int]]] = []
     for axis, length in enumerate(matrices[0].shape[:-1]):
@@ -118,24 +118,26 @@ def _share_row(classes: int, itemsize: int, stage: Stage) -> tuple[int, int]:
     return max(min(at_most // 32, 32), for_cache, 4), 32
 
 
-def describe(matrices: dict[str, Outline], stage: Stage, limits: Limits) -> Geometry:
+def describe(matrices: dict[str, Signature], stage: Stage, limits: Limits) -> Geometry:
     """Tiles follow `out`, or else the logits."""
-    lead_name = "out" if "out" in matrices else "logits"
-    lead, axes = matrices[lead_name], _batch_axes(list(matrices.values()))
-    lengths, classes = [length for length, _ in axes], lead.shape[-1]
+    followed_name = "out" if "out" in matrices else "logits"
+    followed, axes = matrices[followed_name], _batch_axes(list(matrices.values()))
+    lengths, classes = [length for length, _ in axes], followed.shape[-1]
     strides = {name: [each[i] for _, each in axes] for i, name in enumerate(matrices)}
-    is_class_major = lead.strides[-1] > 1 and 0 < strides[lead_name][-1] < lead.strides[-1]
-    itemsize, lanes, vector = lead.dtype.itemsize, 1, 1
+    is_class_major = (
+        followed.strides[-1] > 1 and 0 < strides[followed_name][-1] < followed.strides[-1]
+    )
+    itemsize, lanes, vector = followed.dtype.itemsize, 1, 1
     if classes >= _FEW_CLASSES and not is_class_major:
         lanes, held = _share_row(classes, itemsize, stage)
-        vector = 16 // itemsize if lead.is_aligned_beside(lead) else 1
+        vector = 16 // itemsize if followed.is_aligned_beside(followed) else 1
     elif stage == "write":
         held = 32 // itemsize if is_class_major else 16
     else:
         held = 8 if classes < _FEW_CLASSES else 32
     lanes = min(lanes, limits.lanes)
     steps = max(1, min(held, limits.held, power_of_2(classes) // lanes) // vector)
-    is_ragged = any(count % vector for count in (classes, *strides[lead_name]))
+    is_ragged = any(count % vector for count in (classes, *strides[followed_name]))
 
     arguments: Arguments = {"inner": lengths[-1] if len(axes) > 1 else None, "classes": classes}
     vectors: dict[str, Any] = {}
@@ -145,9 +147,9 @@ def describe(matrices: dict[str, Outline], stage: Stage, limits: Limits) -> Geom
             arguments[f"{name}_outer"] = RowOffsets(lengths[:-1], outer) if outer[1:] else outer[0]
         if matrix.strides[-1] != 1:
             arguments[f"{name}_step"] = matrix.strides[-1]
-        # A matrix moves in vectors if its rows begin at the same place in one as the lead's do.
-        shifts = (a - b for a, b in zip(strides[name], strides[lead_name], strict=True))
-        if matrix.is_aligned_beside(lead) and not any(shift % vector for shift in shifts):
+        # A matrix moves in vectors if its rows and the followed ones begin alike within a vector.
+        shifts = (a - b for a, b in zip(strides[name], strides[followed_name], strict=True))
+        if matrix.is_aligned_beside(followed) and not any(shift % vector for shift in shifts):
             vectors[f"{name}_vector"] = min(vector, 16 // matrix.dtype.itemsize)
     pieces = math.ceil(classes // vector / (steps * lanes))
     # Each program that measures leaves two sums, so those of short rows take more rows.

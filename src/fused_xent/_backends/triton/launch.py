@@ -23,16 +23,16 @@ def _compiler_options(threads: int) -> dict[str, object]:
 
 
 class Launch:
-    """Each call gives the same further arguments, with the same outlines. The rest are None.
+    """Each call gives the same further arguments, with the same signatures. The rest are None.
 
     Triton's own launch would look at every argument again, to find the compiled kernel.
     """
 
     def __init__(
-        self, kernel: triton.KernelInterface, programs: int, threads: int, known: Arguments
+        self, kernel: triton.KernelInterface, programs: int, threads: int, fixed: Arguments
     ) -> None:
         self._kernel, self._grid, self._threads = kernel, (programs, 1, 1), threads
-        self._values: list[Any] = list(map(known.get, kernel.arg_names))
+        self._values: list[Any] = list(map(fixed.get, kernel.arg_names))
         self._places = {name: place for place, name in enumerate(kernel.arg_names)}
         self._tables = [i for i, value in enumerate(self._values) if isinstance(value, RowOffsets)]
         self._run: Callable[..., None] = self._compile_and_run if programs else lambda *_: None

@@ -21,22 +21,22 @@ from fused_xent._backends.triton.tiles import Stretch, Tile, own_max, own_sum
 
 @triton.jit
 def _add_tile(
-    found: Statistics, given: Operands, tile: Tile, TILING: constexpr, WORK: constexpr
+    measured: Statistics, given: Operands, tile: Tile, TILING: constexpr, WORK: constexpr
 ) -> Statistics:
     T: constexpr = WORK.dtype
     exists, unit = given.rows.exists, given.options.temperature
     z = operands.read_logits(given, tile, exists, not WORK.writes, TILING, WORK)[0]
-    top = larger(found.max, own_max(z))
+    top = larger(measured.max, own_max(z))
     if TILING.loops:
-        found = statistics.raise_max(found, top, unit, WORK)
+        measured = statistics.raise_max(measured, top, unit, WORK)
     shifted = z - top
     if WORK.form == "logsumexp":  # This has a limit at +inf, where the softmax has none.
         shifted = tl.where(z == top, 0, shifted)
     e = exp(shifted, unit, WORK.is_quick)
-    total = found.total + own_sum(e)
-    below_top = found.below_top + own_sum(tl.where(shifted == 0, 0, e))
-    spread, gap = found.spread, found.gap
-    pivot_mass, other_mass = found.pivot_mass, found.other_mass
+    total = measured.total + own_sum(e)
+    below_top = measured.below_top + own_sum(tl.where(shifted == 0, 0, e))
+    spread, gap = measured.spread, measured.gap
+    pivot_mass, other_mass = measured.pivot_mass, measured.other_mass
     if WORK.has_entropy:
         spread -= own_sum(product(e, shifted))
 
@@ -57,17 +57,19 @@ def _add_tile(
         gap -= own_sum(product(a, shifted)) * largest
         pivot_mass += own_sum(tl.where(is_pivot, a, 0)) * largest
         other_mass += own_sum(tl.where(is_pivot, 0, a)) * largest
-    return Statistics(top, found.label_logit, total, below_top, spread, gap, pivot_mass, other_mass)
+    return Statistics(
+        top, measured.label_logit, total, below_top, spread, gap, pivot_mass, other_mass
+    )
 
 
 @triton.jit
 def measure(given: Operands, stretch: Stretch, TILING: constexpr, WORK: constexpr) -> Statistics:
-    logits, options, found = given.logits, given.options, statistics.of_nothing(TILING, WORK)
-    found = tiles.sweep(_add_tile, found, given, stretch, False, TILING, WORK)
+    logits, options, measured = given.logits, given.options, statistics.of_nothing(TILING, WORK)
+    measured = tiles.sweep(_add_tile, measured, given, stretch, False, TILING, WORK)
     label = given.rows.label - given.first_class
     has_label = (label >= 0) & (label < stretch.classes)
     at = logits.pointer + logits.start + (label if logits.step is None else label * logits.step)
     label_logit = widen(tl.load(at, has_label, -INFINITY), WORK.dtype)
     if WORK.has_softcap:
         label_logit = softcap(label_logit, options.cap, options.half_cap)[0]
-    return statistics.merge_lanes(found, label_logit, options.temperature, WORK)
+    return statistics.merge_lanes(measured, label_logit, options.temperature, WORK)

@@ -1,4 +1,4 @@
-"""The launches of a loss. They follow from outlines alone, so calls can share them."""
+"""The launches of a loss. They follow from signatures alone, so calls can share them."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from fused_xent._backends.triton.geometry import (
     THREADS,
     Arguments,
     Limits,
-    Outline,
+    Signature,
     Stage,
     Tiling,
     describe,
@@ -118,17 +118,17 @@ def _options(loss: CrossEntropy | Divergence, all_classes: int) -> Arguments:
     }
 
 
-def _find_work(settings: Settings, outlines: dict[str, Outline]) -> Work:
-    loss, form, has_weight = settings.loss, settings.form, "weight" in outlines
+def _find_work(settings: Settings, signatures: dict[str, Signature]) -> Work:
+    loss, form, has_weight = settings.loss, settings.form, "weight" in signatures
     if isinstance(loss, Divergence):
         teacher_share, student_share = loss.shares
         form = "forward" if not teacher_share else "reverse" if not student_share else "mixed"
         has_mass, wide_if_float64 = False, ["logits", "other"]
     else:
-        has_mass = "other" in outlines or loss.label_smoothing != 0
+        has_mass = "other" in signatures or loss.label_smoothing != 0
         # Weights cannot be looked at, so those in float64 are taken to need it.
         wide_if_float64 = ["logits", "weight"] if has_mass and has_weight else ["logits"]
-    sizes = {name: outlines[name].dtype.itemsize for name in wide_if_float64}
+    sizes = {name: signatures[name].dtype.itemsize for name in wide_if_float64}
     is_narrow = loss.suits_float32() and 8 not in sizes.values()
     return Work(
         form=form,
@@ -138,13 +138,13 @@ def _find_work(settings: Settings, outlines: dict[str, Outline]) -> Work:
         is_divergence=isinstance(loss, Divergence),
         is_quick=is_narrow and sizes["logits"] == sizes.get("other", 2) == 2,
         is_reduced=not settings.per_row,
-        has_labels="labels" in outlines,
+        has_labels="labels" in signatures,
         has_softcap=loss.softcap is not None,
         has_teacher_softcap=isinstance(loss, Divergence) and loss.teacher_softcap is not None,
         has_mass=has_mass,
-        has_even_mass=has_mass and not has_weight and "other" not in outlines,
+        has_even_mass=has_mass and not has_weight and "other" not in signatures,
         has_entropy="entropy" in settings.extras,
-        writes="out" in outlines,
+        writes="out" in signatures,
     )
 
 
@@ -160,15 +160,15 @@ def _find_limits(work: Work) -> Limits:
 
 
 class Plan:
-    def __init__(self, settings: Settings, outlines: dict[str, Outline]) -> None:
-        self._settings, self.work = settings, _find_work(settings, outlines)
-        self._matrices = {name: outlines[name] for name in MATRICES if name in outlines}
-        work, (*batch_shape, classes) = self.work, outlines["logits"].shape
+    def __init__(self, settings: Settings, signatures: dict[str, Signature]) -> None:
+        self._settings, self.work = settings, _find_work(settings, signatures)
+        self._matrices = {name: signatures[name] for name in MATRICES if name in signatures}
+        work, (*batch_shape, classes) = self.work, signatures["logits"].shape
         self.rows = math.prod(batch_shape)
         self.mass_type = torch.float32 if work.mass_type == tl.float32 else torch.float64
         self._limits = _find_limits(work)
         first_class, all_classes = settings.shard or Shard(0, classes)
-        self._known: Arguments = {
+        self._fixed: Arguments = {
             **NO_MATRICES,
             **_options(settings.loss, all_classes),
             **dict.fromkeys(["classes", "pieces", "span"], 1),
@@ -186,7 +186,7 @@ class Plan:
         programs = max(groups, 1) if parts is None else groups * parts  # No rows have a mean too.
         # A step that writes needs the denominator beforehand, and the scan is what finds it.
         adds_shares = source == "statistics" or (source == "logits" and not self.work.writes)
-        arguments = self._known | arguments
+        arguments = self._fixed | arguments
         arguments |= {
             "parts": None if parts == 1 else parts,
             "count": programs,
@@ -200,7 +200,7 @@ class Plan:
             add_up = Launch(finish.add_up, 1, MOST_THREADS, arguments)
         return Step(launch, programs, parts, add_up)
 
-    def _from_logits(self, matrices: dict[str, Outline]) -> Step:
+    def _from_logits(self, matrices: dict[str, Signature]) -> Step:
         writes = "out" in matrices
         stage: Stage = "fused" if writes or self.work.is_divergence else "measure"
         tiling, pieces, arguments = describe(matrices, stage, self._limits)
@@ -244,7 +244,7 @@ class Plan:
 
 @functools.lru_cache(maxsize=256)
 def find_plan(
-    device: torch.device, settings: Settings, names: tuple[str, ...], *outlines: Outline | None
+    device: torch.device, settings: Settings, names: tuple[str, ...], *signatures: Signature | None
 ) -> Plan:
     """A kernel is loaded for one device, so each has its own plans."""
-    return Plan(settings, {k: v for k, v in zip(names, outlines, strict=True) if v is not None})
+    return Plan(settings, {k: v for k, v in zip(names, signatures, strict=True) if v is not None})

@@ -97,8 +97,8 @@ def softmax_loss(
     """`kept` holds the inverse of the divisor, and then each row's coefficients."""
     KEPT: constexpr = WORK.coefficients
     row, part = tiles.find_rows(parts, TILING)
-    own = tiles.read_rows(row, rows, labels, sample_weight, ignore_index, all_classes)
-    counted, size = own.weight != 0, rows.to(tl.int64)
+    tile_rows = tiles.read_rows(row, rows, labels, sample_weight, ignore_index, all_classes)
+    counted, size = tile_rows.weight != 0, rows.to(tl.int64)
     options = Options(
         make_unit(rate, high, low),
         inverse_temperature,
@@ -117,57 +117,65 @@ def softmax_loss(
     x = Matrix(logits, row_start(row, rows, inner, logits_outer, logits_inner), logits_step)
     q = Matrix(other, row_start(row, rows, inner, other_outer, other_inner), other_step)
     grad = Matrix(out, row_start(row, rows, inner, out_outer, out_inner), out_step)
-    given = Operands(options, own, x, q, weight, first_class)
-    lead = x.start if out is None else grad.start
-    stretch = Stretch(lead, classes, part * span, tl.minimum(part * span + span, pieces))
+    given = Operands(options, tile_rows, x, q, weight, first_class)
+    first_element = x.start if out is None else grad.start
+    stretch = Stretch(first_element, classes, part * span, tl.minimum(part * span + span, pieces))
     label_weight = tl.full(row.shape, 1, WORK.mass_type)
     if weight is not None and labels is not None:
-        label_weight = tl.load(weight + own.label, own.label >= 0, 1).to(WORK.mass_type)
+        label_weight = tl.load(weight + tile_rows.label, tile_rows.label >= 0, 1).to(WORK.mass_type)
     if kept is not None:
         of_rows = (kept + 1).to(tl.pointer_type(WORK.mass_type))
 
     if SOURCE == "logits":
         measured = stretch
         if TILING.rows == 1:  # A long row that does not count is not read.
-            end = tl.where(tl.sum(own.weight) == 0, stretch.first, stretch.end)
-            measured = Stretch(lead, classes, stretch.first, end)
+            end = tl.where(tl.sum(tile_rows.weight) == 0, stretch.first, stretch.end)
+            measured = Stretch(first_element, classes, stretch.first, end)
         if WORK.is_divergence:
             value, coefficients = divergence.measure(given, measured, TILING, WORK)
         else:
-            found = measure(given, measured, TILING, WORK)
+            row_statistics = measure(given, measured, TILING, WORK)
     elif SOURCE == "statistics":
         lane = part * TILING.lanes + tiles.lanes(TILING)
-        at, exists = saved + row * classes + lane, own.exists & (lane < classes)
-        found = statistics.merge_saved(
+        at, exists = saved + row * classes + lane, tile_rows.exists & (lane < classes)
+        row_statistics = statistics.merge_saved(
             at, size * classes, exists, options.temperature, TILING, WORK
         )
 
     if to_save is not None:
         count = 1 if parts is None else parts
-        statistics.save(to_save, row * count + part, size * count, found, own.exists, TILING, WORK)
+        statistics.save(
+            to_save,
+            row * count + part,
+            size * count,
+            row_statistics,
+            tile_rows.exists,
+            TILING,
+            WORK,
+        )
     elif SOURCE == "coefficients":
         coefficients = ()
         for field in tl.static_range(KEPT):
-            coefficients += (tl.load(of_rows + field * size + row, own.exists, 0),)
+            coefficients += (tl.load(of_rows + field * size + row, tile_rows.exists, 0),)
     else:
         # A bad label spoils its own row and the loss, and leaves the other rows' gradients.
-        shares = product(own.weight, label_weight.to(float64))
-        shares = shares if labels is None else tl.where(counted & (own.label < 0), 1, shares)
+        shares = product(tile_rows.weight, label_weight.to(float64))
+        shares = shares if labels is None else tl.where(counted & (tile_rows.label < 0), 1, shares)
         weighted = shares
         if SOURCE != "labels":
             if not WORK.is_divergence:
-                finished = finish.finish(found, label_weight, options, WORK)
+                finished = finish.finish(row_statistics, label_weight, options, WORK)
                 value, coefficients = finished.loss, finished.coefficients
-                _emit(logsumexp, own, finished.logsumexp, TILING)
-                _emit(entropy, own, finished.entropy, TILING)
-            weighted = product(own.weight, value.to(float64))
-            _emit(row_loss, own, weighted, TILING)
+                _emit(logsumexp, tile_rows, finished.logsumexp, TILING)
+                _emit(entropy, tile_rows, finished.entropy, TILING)
+            weighted = product(tile_rows.weight, value.to(float64))
+            _emit(row_loss, tile_rows, weighted, TILING)
             if prediction is not None:
-                tl.store(prediction + row, -1, own.exists & ~counted)
+                tl.store(prediction + row, -1, tile_rows.exists & ~counted)
             if kept is not None:
                 for field in tl.static_range(KEPT):
                     column = of_rows + field * size
-                    tiles.store_rows(column, row, coefficients[field], own.exists, TILING)
+                    tiles.store_rows(column, row, coefficients[field], tile_rows.exists, TILING)
         if loss is not None:
             total, denominator = tl.sum(weighted), tl.sum(shares) if OWN_DENOMINATOR else 0.0
             if tl.num_programs(0) == 1:
@@ -179,7 +187,7 @@ def softmax_loss(
                 tl.store(sums + tl.num_programs(0) + tl.program_id(0), denominator)
 
     if out is not None:
-        scale, factor = own.weight, number(gradient_scale, float64)
+        scale, factor = tile_rows.weight, number(gradient_scale, float64)
         if SOURCE == "logits":
             tl.debug_barrier()  # In place, no thread may write while another still measures.
         if WORK.is_reduced:
@@ -190,7 +198,7 @@ def softmax_loss(
             inverse = tl.full(row.shape, inverse, float64)
             counted, scale = counted & (inverse != 0), scale * inverse
         if row_upstream is not None:
-            each = tl.load(row_upstream + row, own.exists, 0).to(float64)
+            each = tl.load(row_upstream + row, tile_rows.exists, 0).to(float64)
             counted, scale = counted & (each != 0), scale * each
         if upstream is not None:
             factor *= tl.load(upstream).to(float64)

@@ -34,14 +34,14 @@ def of_nothing(TILING: constexpr, WORK: constexpr) -> Statistics:
 
 
 @triton.jit
-def raise_max(found: Statistics, top: tensor, unit: Unit, WORK: constexpr) -> Statistics:
+def raise_max(measured: Statistics, top: tensor, unit: Unit, WORK: constexpr) -> Statistics:
     """The same classes, measured against a maximum that may be higher."""
-    has_top = found.max == top
-    rise = tl.where(has_top, 0, top - found.max)
+    has_top = measured.max == top
+    rise = tl.where(has_top, 0, top - measured.max)
     shrink = exp(-rise, unit, WORK.is_quick)
-    total = found.total * shrink
-    spread, gap = found.spread, found.gap
-    pivot_mass, other_mass = found.pivot_mass, found.other_mass
+    total = measured.total * shrink
+    spread, gap = measured.spread, measured.gap
+    pivot_mass, other_mass = measured.pivot_mass, measured.other_mass
     if WORK.has_entropy:
         spread = spread * shrink + product(total, rise)
     if WORK.has_mass:
@@ -49,8 +49,10 @@ def raise_max(found: Statistics, top: tensor, unit: Unit, WORK: constexpr) -> St
         if not WORK.has_labels:
             other_mass += tl.where(has_top, 0, pivot_mass)
             pivot_mass = tl.where(has_top, pivot_mass, 0)
-    below_top = tl.where(has_top, found.below_top, total)
-    return Statistics(top, found.label_logit, total, below_top, spread, gap, pivot_mass, other_mass)
+    below_top = tl.where(has_top, measured.below_top, total)
+    return Statistics(
+        top, measured.label_logit, total, below_top, spread, gap, pivot_mass, other_mass
+    )
 
 
 @triton.jit
@@ -72,14 +74,14 @@ def save(
     pointer: tensor,
     at: tensor,
     size: tensor,
-    found: Statistics,
+    measured: Statistics,
     wanted: tensor,
     TILING: constexpr,
     WORK: constexpr,
 ) -> None:
     FIELDS: constexpr = WORK.fields
     for field in tl.static_range(FIELDS):
-        tiles.store_rows(pointer + field * size, at, found[field], wanted, TILING)
+        tiles.store_rows(pointer + field * size, at, measured[field], wanted, TILING)
 
 
 @triton.jit

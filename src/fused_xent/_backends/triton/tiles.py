@@ -43,9 +43,9 @@ class Rows(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The pieces from `first` to `end`. Rows begin at `lead` in the matrix that tiles follow."""
+    """The pieces from `first` to `end`. Rows begin at `first_element` of the followed matrix."""
 
-    lead: tensor
+    first_element: tensor
     classes: tensor
     first: tensor
     end: tensor
@@ -140,7 +140,7 @@ def _visit_edges(
             each = _slots(EDGES)
             at = tl.where(each < head, each, each + ((stretch.classes - head) & -TILING.vector))
             # Near the limit of 32 bits, a slot beyond the last class wraps around.
-            tile = Tile(stretch.lead * 0, at, (at >= 0) & (at < stretch.classes))
+            tile = Tile(stretch.first_element * 0, at, (at >= 0) & (at < stretch.classes))
             state = VISIT(state, context, tile, EDGES, WORK)
     return state
 
@@ -157,7 +157,7 @@ def sweep(
 ) -> State:
     """Replace the state by VISIT(state, context, tile, TILING, WORK) for each tile."""
     VECTOR: constexpr = TILING.vector
-    head = (-stretch.lead & (VECTOR - 1)).to(tl.int32) if TILING.is_ragged else 0
+    head = (-stretch.first_element & (VECTOR - 1)).to(tl.int32) if TILING.is_ragged else 0
     vectors, slot, done = (stretch.classes - head) // VECTOR, _slots(TILING), stretch.first * 0
     if BACKWARDS:
         state = _visit_edges(VISIT, state, context, stretch, head, TILING, WORK)

@@ -19,7 +19,9 @@ from fused_xent.torch._tensors import with_huge_pages
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, _: Tensor | None, targets: Targets, call: Call) -> Outputs:
+    def forward(
+        ctx: Any, logits: Tensor, _: Tensor | None, targets: Targets, call: Call
+    ) -> Outputs:
         loss, grad, keeps = LOSSES[call.form], None, logits.requires_grad
         if keeps and loss.prefers_early_gradient(logits, call):
             grad, keeps = with_huge_pages(torch.empty_like(logits)), False
