@@ -8,7 +8,12 @@ pytest.importorskip("torch")
 
 
 @pytest.mark.parametrize(
-    ("script", "ranks"), [("rank_checks.py", 2), ("rank_checks.py", 3), ("patch_rank_checks.py", 2)]
+    ("script", "ranks"),
+    [
+        ("torch_adapter/rank_checks.py", 2),
+        ("torch_adapter/rank_checks.py", 3),
+        ("transformers_adapter/patch_rank_checks.py", 2),
+    ],
 )
 def test_on_gloo_ranks(script, ranks, tmp_path, monkeypatch):
     if "patch" in script:
@@ -17,7 +22,7 @@ def test_on_gloo_ranks(script, ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command = [
         sys.executable,
-        Path(__file__).with_name(script),
+        Path(__file__).parent / script,
         tmp_path / "store",
         str(ranks),
     ]

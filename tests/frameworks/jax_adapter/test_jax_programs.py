@@ -19,7 +19,7 @@ import fused_xent
 import fused_xent.jax as ours
 from fused_xent.jax import _custom_call
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 NAMES = ["softmax_cross_entropy", "softmax_cross_entropy_with_integer_labels"]
 STEP = """
 import jax, jax.numpy as jnp

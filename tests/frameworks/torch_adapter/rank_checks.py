@@ -32,7 +32,7 @@ OPTIONS = {
 
 
 def run_fragment(containing, names):
-    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/pytorch.md").read_text("utf-8")
     [code] = [code for code in re.findall(r"(?s)```py\n(.*?)```", page) if containing in code]
     exec(code, names)
     return names

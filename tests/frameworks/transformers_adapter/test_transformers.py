@@ -60,7 +60,7 @@ def real_logits():
 
 
 def test_the_trainer_example_matches_the_stock_model():
-    finetune = runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune_gpt2.py"))[
+    finetune = runpy.run_path(str(Path(__file__).parents[3] / "examples/finetune_gpt2.py"))[
         "finetune"
     ]
     stock = finetune("stock", 3)
@@ -204,6 +204,6 @@ def test_a_loss_function_stays_within_reach():
 
 
 def test_the_distillation_example_learns():
-    distil = runpy.run_path(str(Path(__file__).parents[2] / "examples/distil_gpt2.py"))["distil"]
+    distil = runpy.run_path(str(Path(__file__).parents[3] / "examples/distil_gpt2.py"))["distil"]
     losses = distil(steps=3, rows=1)
     assert losses[0] > losses[1] > losses[2] > 0
