@@ -112,9 +112,9 @@ def checked_scan(axes: Axes, targets: Targets, call: Call) -> Scan:
 
 def _check_focal_on_device(call: Call, has_labels: bool) -> None:
     """An option on a device is not read, so it counts as not 0."""
-    options = call.options()
+    tensors = call.tensor_options
     is_on = {
-        name: name in options and not (name in call.tensor_options and options[name].is_cpu)
+        name: not tensors[name].is_cpu if name in tensors else name in call.options()
         for name in ("focal_gamma", "label_smoothing")
     }
     if is_on["focal_gamma"] and (is_on["label_smoothing"] or not has_labels):

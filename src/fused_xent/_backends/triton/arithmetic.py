@@ -137,6 +137,29 @@ def log1p(x: tensor) -> tensor:
 
 
 @triton.jit
+def log1p_and_deficit(y: tensor, one_plus_y: tensor) -> tuple[tensor, tensor]:
+    """log(1 + y) and y minus that, both relatively exact.
+
+    `one_plus_y` must be finite and normal.
+    """
+    MANTISSA: constexpr = y.dtype.fp_mantissa_width
+    BITS: constexpr = tl.int32 if y.dtype == tl.float32 else tl.int64
+    TERMS: constexpr = 4 if y.dtype == tl.float32 else 11
+    # 1 + y is 2^exponent (1 + f), with f from -1/3 to 1/3.
+    bits = one_plus_y.to(BITS, bitcast=True)
+    exponent = (bits - number(2 / 3, y.dtype).to(BITS, bitcast=True)) >> MANTISSA
+    f = tl.where(exponent == 0, y, (bits - (exponent << MANTISSA)).to(y.dtype, bitcast=True) - 1)
+    # log(1 + f) is 2 atanh(w), and f - 2 w is f w.
+    w = f * tl.rsqrt((2 + f) * (2 + f)) if y.dtype == tl.float32 else f / (2 + f)
+    series = number(2 / (2 * TERMS + 1), y.dtype)
+    for k in tl.static_range(TERMS - 1, 0, -1):
+        series = tl.fma(series, w * w, number(2 / (2 * k + 1), y.dtype))
+    deficit = w * tl.fma(-series, w * w, f)
+    logarithm = tl.fma(exponent.to(y.dtype), number(LN2, y.dtype), f - deficit)
+    return logarithm, tl.where(exponent == 0, deficit, y - logarithm)
+
+
+@triton.jit
 def inverse_power(x: tensor, gamma_high: tensor, gamma_low: tensor) -> tensor:
     """(1 + x)^-gamma. Its large part, gamma_high times a whole exponent, is not rounded."""
     exponent = tl.floor(tl.log2(1 + x))

@@ -22,7 +22,12 @@ from fused_xent._backends.triton.arithmetic import (
     number,
     softcap,
 )
-from fused_xent._backends.triton.divergence_terms import Ratios, exact_difference, terms
+from fused_xent._backends.triton.divergence_terms import (
+    Ratios,
+    exact_difference,
+    gap_between,
+    terms,
+)
 from fused_xent._backends.triton.finish import LONE
 from fused_xent._backends.triton.operands import Operands, Output
 from fused_xent._backends.triton.tiles import Stretch, Tile, own_max, own_sum, row_max, row_sum
@@ -99,8 +104,7 @@ def _add_totals(
     s, t, _ = _read(given, tile, given.rows.exists, False, TILING, WORK)
     student_e = exp(s - maxima.student, unit, WORK.is_quick)
     teacher_e = exp(t - maxima.teacher, unit, WORK.is_quick)
-    difference, lost = exact_difference(s, t)
-    d = (difference - top_difference) + (lost - top_lost)
+    d = gap_between(s, t, top_difference, top_lost, WORK)
     d *= number(given.options.inverse_temperature, d.dtype)
     near = teacher_e * (d + excess(d, d))
     gains = tl.where(tl.abs(d) < 0.5, near, tl.fma(student_e, to_gain, -teacher_e))
@@ -140,12 +144,17 @@ def _find_softmaxes(
 
 @triton.jit
 def _terms(
-    s: tensor, t: tensor, given: Operands, softmaxes: _Softmaxes, WORK: constexpr
+    s: tensor,
+    t: tensor,
+    given: Operands,
+    softmaxes: _Softmaxes,
+    NEEDS_TERM: constexpr,
+    WORK: constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """Return the classes' terms, u and p, and whether each is the student's lone top class."""
     p = exp(s - softmaxes.student_max, given.options.temperature, WORK.is_quick) * softmaxes.to_p
     q = exp(t - softmaxes.teacher_max, given.options.temperature, WORK.is_quick) * softmaxes.to_t
-    term, u = terms(s, t, p, q, softmaxes.ratios, given.options, WORK)
+    term, u = terms(s, t, p, q, softmaxes.ratios, given.options, NEEDS_TERM, WORK)
     return term, u, p, (softmaxes.to_p > 1 / (1 + LONE)) & (s == softmaxes.student_max)
 
 
@@ -159,7 +168,7 @@ def _add_terms(
 ) -> _Sums:
     given, softmaxes = context
     s, t, _ = _read(given, tile, given.rows.exists, not WORK.writes, TILING, WORK)
-    term, u, p, is_top = _terms(s, t, given, softmaxes, WORK)
+    term, u, p, is_top = _terms(s, t, given, softmaxes, True, WORK)
     return _Sums(
         sums.loss + own_sum(term).to(float64),
         sums.u + own_sum(u).to(float64),
@@ -204,7 +213,7 @@ def _write_tile(
 ) -> tensor:
     given, out, softmaxes, sum_of_u, at_top = context
     s, t, slope = _read(given, tile, out.counted, True, TILING, WORK)
-    _, u, p, is_top = _terms(s, t, given, softmaxes, WORK)
+    _, u, p, is_top = _terms(s, t, given, softmaxes, False, WORK)
     values = tl.where(is_top, at_top, tl.fma(p, -sum_of_u, u)) * out.gradient_scale.to(s.dtype)
     values = tl.where(out.counted, values * slope, 0)
     tiles.store(out.grad, tile, given.rows.exists, values, TILING.out_vector, TILING)

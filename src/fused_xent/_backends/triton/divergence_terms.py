@@ -12,7 +12,7 @@ from fused_xent._backends.triton.arithmetic import (
     LN2,
     excess,
     exp,
-    log1p,
+    log1p_and_deficit,
     make_unit,
     number,
     product,
@@ -39,6 +39,20 @@ def exact_difference(a: tensor, b: tensor) -> tuple[tensor, tensor]:
 
 
 @triton.jit
+def gap_between(s: tensor, t: tensor, difference: tensor, lost: tensor, WORK: constexpr) -> tensor:
+    """s - t - (difference + lost).
+
+    Float32 holds the difference of two half types, unless one is thousands of times the other.
+    """
+    if WORK.is_quick and not (WORK.has_softcap or WORK.has_teacher_softcap):
+        gap = (s - t) - difference
+    else:
+        each, each_lost = exact_difference(s, t)
+        gap = (each - difference) + tl.where(each_lost == each_lost, each_lost - lost, 0)
+    return gap
+
+
+@triton.jit
 def terms(
     s: tensor,
     t: tensor,
@@ -46,12 +60,15 @@ def terms(
     q: tensor,
     ratios: Ratios,
     options: Options,
+    NEEDS_TERM: constexpr,
     WORK: constexpr,
 ) -> tuple[tensor, tensor]:
-    """Each class's part of the loss, and u such that the gradient is u - p * sum(u)."""
+    """Each class's part of the loss, and u such that the gradient is u - p * sum(u).
+
+    Without NEEDS_TERM only u is meaningful.
+    """
     per_logit = number(options.inverse_temperature, s.dtype)
-    difference, lost = exact_difference(s, t)
-    gap = (difference - ratios.difference) + tl.where(lost == lost, lost - ratios.lost, 0)
+    gap = gap_between(s, t, ratios.difference, ratios.lost, WORK)
     r = gap * per_logit - ratios.shift
     r = tl.where(r == r, r, 0)  # It is NaN at a class that is masked on both sides.
     x, is_p_larger = -tl.abs(r), r > 0
@@ -66,15 +83,18 @@ def terms(
         smaller_share = tl.where(is_p_larger, teacher_share, student_share)
         TINY: constexpr = 2.0 ** (2 - s.dtype.exponent_bias)
         ratio = tl.maximum(ratio, number(TINY, s.dtype))
-        above, below = (
-            -smaller_share * ratio_minus_1 / (larger_share + smaller_share * ratio),
-            -larger_share * ratio_minus_1 / ratio,
-        )
-        log_above, log_below = log1p(above), log1p(below)
-        term = larger_share * excess(-log_above, smaller_share * ratio_minus_1) + smaller_share * (
-            ratio * excess(log_below, below)
-        )
-        term, u = larger * term, student_share * p * tl.where(is_p_larger, log_above, -log_below)
+        # These are m / larger - 1 and m / smaller - 1.
+        fall, rise = smaller_share * ratio_minus_1, -larger_share * ratio_minus_1 / ratio
+        over_larger, over_smaller = tl.fma(smaller_share, ratio, larger_share), 1 + rise
+        if NEEDS_TERM:
+            log_fall, fall_deficit = log1p_and_deficit(fall, over_larger)
+            log_rise, rise_deficit = log1p_and_deficit(rise, over_smaller)
+            term = larger * (larger_share * fall_deficit + smaller_share * (ratio * rise_deficit))
+            log_over_p = tl.where(is_p_larger, log_fall, log_rise)
+        else:
+            over_p = tl.where(is_p_larger, over_larger, over_smaller)
+            log_over_p, term = log1p_and_deficit(tl.where(is_p_larger, fall, rise), over_p)
+        u = -student_share * p * log_over_p
     else:
         up = tl.where(x > -0.5, x * ratio_minus_1 - down, product(ratio, x) - ratio_minus_1)
         beyond = tl.where(tl.abs(gap) == INFINITY, down, larger * per_logit * tl.abs(gap))
