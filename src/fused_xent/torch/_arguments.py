@@ -75,7 +75,7 @@ def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: 
 
 
 def _can_read(number: Tensor) -> bool:
-    if not on_host(number) or _private.is_traced() or _private.is_wrapped_by_transform(number):
+    if not on_host(number) or _private.is_traced() or _private.is_mapped(number):
         return False
     return not _private.may_have_derivative(number)
 

@@ -62,6 +62,7 @@ class Call(NamedTuple):
     extras: tuple[str, ...] = ()
     group: ProcessGroup | None = None
     shard: Shard | None = None
+    is_scaled: bool = False  # whether `sample_weight` is a constant that stands for a reduction
 
     def axes(self, logits: Tensor) -> Axes:
         return Axes("input", tuple(logits.shape), self.axis)
@@ -79,7 +80,8 @@ class Call(NamedTuple):
         return self._numbers() | {k: t.to(widest_type(t)) for k, t in self._loss_tensors().items()}
 
     def per_row(self) -> "Call":
-        return self._replace(reduction=PER_ROW, tensor_options=self._loss_tensors())
+        """The call for each row's loss, once the rows' scales stand for this one's reduction."""
+        return self._replace(reduction=PER_ROW, tensor_options=self._loss_tensors(), is_scaled=True)
 
     def read(
         self, all_devices: bool = False, pick: Callable[[Tensor], Tensor] = Tensor.detach

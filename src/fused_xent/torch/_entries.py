@@ -36,14 +36,17 @@ def entry_for(entry: Entry, input: object, group: ProcessGroup | None = None) ->
     The first traces without shapes or types, and the second cannot read what other ranks send.
     """
     if isinstance(input, Proxy):
-        return cast(Entry, functools.partial(_record, entry))
+        return cast(Entry, functools.partial(_record, entry.__name__))
     if group is not None and is_compiling():
         return torch.compiler.disable(entry)  # type: ignore[no-any-return]
     return entry
 
 
-def _record(entry: Callable[..., object], *arguments: Any) -> object:
-    return arguments[0].tracer.create_proxy("call_function", entry, arguments, {})
+def _record(name: str, input: Any, *arguments: Any) -> object:
+    """This is the node's function, so that a graph can be traced again, as it is when loaded."""
+    if isinstance(input, Proxy):
+        return input.tracer.create_proxy("call_function", _record, (name, input, *arguments), {})
+    return globals()[name](input, *arguments)
 
 
 def cross_entropy(
@@ -132,7 +135,7 @@ def linear_divergence(
         check_teacher_shape("the teacher's logits", teacher.axes(names), axes)
     savable: list[Any] = [t if t is None else _arguments.read_teacher(t) for t in given]
     teacher = Layer(*savable)
-    labels = torch.zeros(axes.batch_shape, dtype=torch.int64, device=input.device)
+    labels = input.new_zeros(axes.batch_shape, dtype=torch.int64)
     operands = Operands(
         student, teacher, Targets(labels, None, _arguments.read_mask(sample_weight))
     )

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from fused_xent._backends.protocol import Shard
 from fused_xent._formulas import cross_entropy as stages
 from fused_xent._formulas.cross_entropy import Options, Statistics, product
+from fused_xent.torch import _private
 from fused_xent.torch._call import Call, Number, Outputs, Targets
 from fused_xent.torch._distributed.collectives import Gather
 from fused_xent.torch._labels import Scan, checked_scan
@@ -29,6 +30,8 @@ def capped(logits: Tensor, cap: Number | None) -> Tensor:
 
 def without_undefined(logits: Tensor, is_needed: Tensor) -> Tensor:
     """Zeros for a row that is not needed and has no softmax. Its derivative would be NaN."""
+    if is_needed.is_cpu and is_concrete(is_needed) and is_needed.all():
+        return logits
     return torch.where((is_needed | logits.detach().amax(-1).isfinite()).unsqueeze(-1), logits, 0)
 
 
@@ -124,6 +127,8 @@ def _merge(measured: Statistics, rows: Scan, call: Call) -> Statistics:
 
 
 def cross_entropy(logits: Tensor, targets: Targets, call: Call) -> Outputs:
+    if call.group is not None and _private.is_transformed():
+        raise NotImplementedError("torch.func cannot transform a loss whose classes are sharded")
     rows = checked_scan(call.axes(logits), targets, call)
     x = logits.movedim(call.axis, -1)
     measured = _measure_in_blocks(x, rows, call)

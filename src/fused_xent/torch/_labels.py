@@ -15,7 +15,7 @@ from fused_xent._inputs.tensors import view_of_torch
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.torch import _operators, _private
 from fused_xent.torch._call import Call, Targets
-from fused_xent.torch._tensors import on_host, widest_type
+from fused_xent.torch._tensors import is_concrete, on_host, widest_type
 
 
 class Scan(NamedTuple):
@@ -39,53 +39,88 @@ class Scan(NamedTuple):
         )
 
 
-def scan(axes: Axes, targets: Targets, call: Call, is_mapped: bool = False) -> Scan:
-    """With `is_mapped` the first axis is that of vmap, and has a divisor for each index."""
+def _weigh_rows(
+    axes: Axes, targets: Targets, call: Call
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    """Return the labels as they were given, which of them are ignored, and the rows' weights."""
     target, classes = targets.target, axes.classes if call.shard is None else call.shard.all_classes
-    # Weights may be far outside the range of float32, and still have a mean within it.
-    wide = widest_type(target)
-    weight = None if targets.weight is None else targets.weight.to(wide)
-    labels = probabilities = is_ignored = is_valid = None
+    given = is_ignored = None
     if targets.check_shapes(axes, classes):
         given = target.reshape(axes.batch_shape)
-        whole = given.long()
-        labels = whole.clamp(0, classes - 1)
-        is_valid = labels == whole
         index = as_int64_label(call.loss.ignore_index, not given.dtype.is_signed)
         if index is not None:
-            is_ignored = whole == index
-            is_valid = is_valid | is_ignored
-        if given.is_floating_point():
-            is_valid = is_valid & (whole == given)
-            is_ignored = None if is_ignored is None else is_ignored & is_valid
-        row_weight = torch.ones_like(labels, dtype=wide)
-        label_weight = row_weight if weight is None else weight[labels[None]][0]
+            is_ignored = given.long() == index
+            is_ignored = (
+                is_ignored & (given == given.trunc()) if given.is_floating_point() else is_ignored
+            )
     else:
         call.loss.check_probability_targets()
-        probabilities = target.movedim(axes.axis, -1)
-        label_weight = row_weight = torch.ones_like(probabilities[..., 0], dtype=wide)
-    if not all(t.is_cpu for t in call.tensor_options.values()):
-        _check_focal_on_device(call, labels is not None)
+    # Weights may be far outside the range of float32, and still have a mean within it.
+    wide = widest_type(target)
     if targets.sample_weight is not None:
         row_weight = targets.sample_weight.reshape(axes.batch_shape).to(wide)
+        return (
+            given,
+            is_ignored,
+            row_weight if is_ignored is None else row_weight.masked_fill(is_ignored, 0),
+        )
     if is_ignored is not None:
-        row_weight = row_weight.masked_fill(is_ignored, 0)
+        return given, is_ignored, (~is_ignored).to(wide)
+    return (
+        given,
+        None,
+        torch.ones_like(target.select(axes.axis, 0) if given is None else given, dtype=wide),
+    )
 
+
+def _divisor(
+    row_weight: Tensor, label_weight: Tensor | None, call: Call, is_mapped: bool
+) -> Tensor:
     if "normalizer" in call.tensor_options:
-        divisor = call.tensor_options["normalizer"].to(target.device, wide)
-    elif call.reduction.divisor is not None:
-        divisor = torch.ones((), dtype=wide, device=target.device) * call.reduction.divisor
-    else:
-        shares = row_weight
-        if weight is not None and labels is not None:
-            is_dropped = (row_weight == 0) & ~label_weight.isfinite()
-            shares = row_weight * label_weight.masked_fill(is_dropped, 0)
-        divisor = sum_mapped(shares, keepdim=True) if is_mapped else shares.sum()
-    if is_valid is not None and weight is None:
-        label_weight = label_weight.where(is_valid, math.nan)
-    elif is_valid is not None:  # A product lets the NaN into the weight's gradient too.
-        label_weight = label_weight * torch.ones_like(label_weight).where(is_valid, math.nan)
-    return Scan(labels, probabilities, weight, label_weight, row_weight, is_ignored, divisor)
+        return call.tensor_options["normalizer"].to(row_weight.device, row_weight.dtype)
+    if call.reduction.divisor is not None:
+        return (
+            torch.ones((), dtype=row_weight.dtype, device=row_weight.device)
+            * call.reduction.divisor
+        )
+    shares = row_weight
+    if label_weight is not None:
+        shares = shares * label_weight.masked_fill((row_weight == 0) & ~label_weight.isfinite(), 0)
+    return sum_mapped(shares, keepdim=True) if is_mapped else shares.sum()
+
+
+def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
+    given, is_ignored, row_weight = _weigh_rows(axes, targets, call)
+    if not all(t.is_cpu for t in call.tensor_options.values()):
+        _check_focal_on_device(call, given is not None)
+    weight = None if targets.weight is None else targets.weight.to(row_weight.dtype)
+    ones = torch.ones_like(row_weight)
+    if given is None:
+        divisor, probabilities = (
+            _divisor(row_weight, None, call, False),
+            targets.target.movedim(axes.axis, -1),
+        )
+        return Scan(None, probabilities, weight, ones, row_weight, None, divisor)
+    labels = given.long().clamp(
+        0, (axes.classes if call.shard is None else call.shard.all_classes) - 1
+    )
+    is_valid = labels == given.long()
+    is_valid = is_valid & (given == given.trunc()) if given.is_floating_point() else is_valid
+    nan_if_bad = ones.where(is_valid if is_ignored is None else is_valid | is_ignored, math.nan)
+    picked = None if weight is None else weight[labels[None]][0]
+    # A product lets the NaN into the weight's gradient too.
+    label_weight = nan_if_bad if picked is None else picked * nan_if_bad
+    divisor = _divisor(row_weight, picked, call, False)
+    return Scan(labels, None, weight, label_weight, row_weight, is_ignored, divisor)
+
+
+def count_mapped(axes: Axes, targets: Targets, call: Call) -> tuple[Tensor, Tensor]:
+    """The rows' weights, and a divisor for each index of the first axis, which is that of vmap."""
+    given, _, row_weight = _weigh_rows(axes, targets, call)
+    picked = None
+    if given is not None and targets.weight is not None:
+        picked = targets.weight.to(row_weight.dtype)[given.long().clamp(0, axes.classes - 1)]
+    return row_weight, _divisor(row_weight, picked, call, True)
 
 
 def sum_mapped(rows: Tensor, keepdim: bool = False) -> Tensor:
@@ -105,6 +140,9 @@ def checked_scan(axes: Axes, targets: Targets, call: Call) -> Scan:
     if not all(map(on_host, (target, *call.tensor_options.values()))):
         return rows
     classes = axes.classes if call.shard is None else call.shard.all_classes
+    if is_concrete(target):
+        _check(call, labels, classes)
+        return rows
     # A compiler would drop the check if nothing used its result, which is 0.
     (zero,) = _operators.run(torch.ops.fused_xent.check, call, labels, classes)
     return rows._replace(row_weight=rows.row_weight + zero)

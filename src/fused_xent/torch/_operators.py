@@ -5,6 +5,7 @@ from typing import Any, Final
 
 import torch
 
+from fused_xent.torch import _private
 from fused_xent.torch._call import PACKED_CALL, Call
 
 library: Final = torch.library.Library("fused_xent", "DEF")
@@ -43,11 +44,16 @@ def define(
         rest = ctx.needs_input_grad[len(grads) :]
         return *grads, *([None] * len(need) if isinstance(need, list) else None for need in rest)
 
+    def compute(call: Call, *given: Any) -> Any:
+        if backward is not None and _private.is_in_forward_mode():  # Torch would drop the tangents.
+            raise NotImplementedError("a loss that was recorded as an operator has no forward mode")
+        return function(call, *given)
+
     # A CUDA graph would replay the numbers that it recorded, so a call with any stays out.
     for overload, tags in (name, []), (f"{name}.with_numbers", [torch.Tag.cudagraph_unsafe]):
         qualified = f"fused_xent::{overload}"
         library.define(f"{overload}({operands}, {PACKED_CALL}) -> Tensor[]", tags=tags)
-        library.impl(overload, _unpacking(function), "CompositeExplicitAutograd")
+        library.impl(overload, _unpacking(compute), "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, _unpacking(fake), lib=library)
         if backward is not None:
             torch.library.register_autograd(

@@ -7,22 +7,26 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._functorch.pyfunctorch import coerce_cinterpreter
-from torch._functorch.utils import enable_single_level_autograd_function
+from torch._C import (
+    _are_functorch_transforms_active,
+    _functorch,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch, _pytree
 
+R = TypeVar("R")
 T = TypeVar("T", bound=Tensor)
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 assert_async = torch._assert_async
 # Whether a gradient comes from `autograd.grad(is_grads_batched=True)`.
-is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
-is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
-unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+is_batched_gradient = _functorch.is_legacy_batchedtensor
+is_wrapped_by_transform = _functorch.is_functorch_wrapped_tensor
+unwrap_if_dead = _functorch.unwrap_if_dead
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
@@ -56,8 +60,8 @@ def is_transformed(*tensors: Tensor | None) -> bool:
 
 def has_only_reverse_mode() -> bool:
     """Whether all transforms at work, if any, are vmap or reverse-mode derivatives."""
-    kinds = torch._C._functorch.TransformType
-    stack = torch._C._functorch.get_interpreter_stack() or []
+    kinds = _functorch.TransformType
+    stack = _functorch.get_interpreter_stack() or []
     return forward_ad._current_level < 0 and all(t.key() in (kinds.Grad, kinds.Vmap) for t in stack)
 
 
@@ -70,9 +74,25 @@ def may_have_derivative(tensor: Tensor) -> bool:
     while is_wrapped_by_transform(tensor):
         if tensor.requires_grad or not has_only_reverse_mode():
             return True
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
     with without_transforms():
         return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether it has another value for each index of some vmap."""
+    while is_wrapped_by_transform(tensor) and not _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return is_wrapped_by_transform(tensor)
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_recorded() -> bool:
+    """Whether the program will run with other shapes, and other tensors that require grad."""
+    return torch.compiler.is_exporting() or is_jit_tracing()
 
 
 def with_memory(upstream: Tensor) -> Tensor:
@@ -152,31 +172,49 @@ class Level:
     """
 
     def __init__(self, interpreter: Any) -> None:
-        self._interpreter = coerce_cinterpreter(interpreter)
-        self._number = interpreter.level()
-        self.is_vmap = interpreter.key() == torch._C._functorch.TransformType.Vmap
-        # A context in which the other transforms alone are at work.
-        self.below = self._interpreter.lower
+        self._interpreter, self._number = interpreter, interpreter.level()
+        self.is_vmap = interpreter.key() == _functorch.TransformType.Vmap
+        self._has_grad = torch.is_grad_enabled()  # A Function's forward pass will hide this.
 
     @staticmethod
     def innermost() -> "Level | None":
-        interpreter = torch._C._functorch.peek_interpreter_stack()
+        interpreter = _functorch.peek_interpreter_stack()
         return None if interpreter is None else Level(interpreter)
 
     def batch_size(self) -> int:
-        return self._interpreter.batch_size()  # type: ignore[attr-defined, no-any-return]
+        return _functorch.CVmapInterpreterPtr(self._interpreter).batchSize()
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         """Return the tensor below, and the axis that vmap maps over, if any."""
         if self.is_vmap:
-            return torch._C._functorch._unwrap_batched(tensor, self._number)
-        return torch._C._functorch._unwrap_for_grad(tensor, self._number), None
+            return _functorch._unwrap_batched(tensor, self._number)
+        return _functorch._unwrap_for_grad(tensor, self._number), None
 
     def wrap(self, tensor: Tensor) -> Tensor:
         if self.is_vmap:
-            return torch._C._functorch._add_batch_dim(tensor, 0, self._number)
-        return torch._C._functorch._wrap_for_grad(tensor, self._number)
+            return _functorch._add_batch_dim(tensor, 0, self._number)
+        return _functorch._wrap_for_grad(tensor, self._number)
 
+    def record(self, apply: Callable[..., R], *arguments: object) -> R:
+        """Apply a Function for this derivative alone, to which all its tensors must belong."""
+        lift = _functorch.CGradInterpreterPtr(self._interpreter).lift
+        lifted = [lift(t) if isinstance(t, Tensor) else t for t in arguments]
+        was_allowed = _functorch.get_single_level_autograd_function_allowed()
+        _functorch.set_single_level_autograd_function_allowed(True)
+        try:
+            return apply(*lifted)
+        finally:
+            _functorch.set_single_level_autograd_function_allowed(was_allowed)
 
-# In this context a Function is recorded by the innermost derivative alone.
-for_one_level = enable_single_level_autograd_function
+    def call_below(self, function: Callable[..., R], *arguments: object) -> R:
+        """Call it under the other transforms, and with gradients if those have them."""
+        has_grad, had_grad = self._has_grad, torch.is_grad_enabled()
+        if has_grad and not self.is_vmap:
+            has_grad = _functorch.CGradInterpreterPtr(self._interpreter).prevGradMode()
+        layer = _functorch.pop_dynamic_layer_stack()
+        torch._C._set_grad_enabled(has_grad)
+        try:
+            return function(*arguments)
+        finally:
+            torch._C._set_grad_enabled(had_grad)
+            _functorch.push_dynamic_layer_stack(layer)

@@ -26,8 +26,9 @@ class RowScales(NamedTuple):
     @staticmethod
     def of(row_weight: Tensor, divisor: Tensor) -> "RowScales":
         # An infinite divisor would turn the scales to 0, and so hide itself.
-        scales = row_weight / (divisor + 0 * divisor)
-        return RowScales(scales.masked_fill((row_weight == 0) | (divisor == 0), 0), 0 / divisor)
+        zero = divisor - divisor
+        scales = (row_weight / (divisor + zero)).where(row_weight.logical_and(divisor), 0)
+        return RowScales(scales, zero / divisor)
 
 
 def row_scales(axes: Axes, targets: Targets, call: Call) -> RowScales:
@@ -49,7 +50,8 @@ def reduce_rows(losses: Tensor, rows: Scan, targets: Targets, call: Call) -> Ten
     """Weigh and reduce the rows' losses, differentiably."""
     is_empty = rows.divisor == 0
     is_left_out = is_empty | (rows.row_weight == 0)
-    if targets.sample_weight is not None and _private.may_have_derivative(targets.sample_weight):
+    weights = targets.sample_weight
+    if weights is not None and (_private.is_recorded() or _private.may_have_derivative(weights)):
         # A finite loss is the derivative with respect to its weight, even if that is 0.
         is_left_out = is_empty | (is_left_out & ~losses.isfinite())
         is_left_out = is_left_out if rows.is_ignored is None else is_left_out | rows.is_ignored

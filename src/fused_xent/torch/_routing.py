@@ -10,9 +10,11 @@ from fused_xent.torch._call import Call, Targets, Upstreams
 from fused_xent.torch._private import (
     has_only_reverse_mode,
     is_batched_gradient,
+    is_jit_tracing,
+    is_mapped,
+    is_recorded,
     is_traced,
     is_transformed,
-    is_wrapped_by_transform,
     may_have_derivative,
 )
 from fused_xent.torch._tensors import PLAIN, needs_grad
@@ -43,10 +45,11 @@ def choose_route(
     if has_transform and not (
         _kernel_suits_transforms(call)
         and options.keys() <= {"normalizer"}
-        and (weight is None or not is_wrapped_by_transform(weight))
+        and (weight is None or not is_mapped(weight))
     ):
         return FORMULAS
-    if (weight is not None and may_have_derivative(weight)) or (
+    # A trace must not depend on the grad mode. Its operator turns to the formulas if it must.
+    if (weight is not None and may_have_derivative(weight) and not is_jit_tracing()) or (
         call.group is not None and needs_grad(target)
     ):
         return FORMULAS
@@ -56,7 +59,10 @@ def choose_route(
         return ROWS
     if has_transform:
         return TRANSFORMED
-    return OPERATOR if call.group is None and is_traced() else DIRECT
+    if call.group is not None or not is_traced():
+        return DIRECT
+    has_weights = (sample_weight is not None and not call.is_scaled) or "normalizer" in options
+    return ROWS if has_weights and is_recorded() else OPERATOR
 
 
 def choose_backward_route(upstreams: Upstreams, call: Call) -> Route:

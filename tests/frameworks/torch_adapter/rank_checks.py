@@ -15,7 +15,13 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing import assert_close
 
-from fused_xent.torch import _formulas, _kernels, cross_entropy, linear_cross_entropy
+from fused_xent.torch import (
+    _formulas,
+    _kernels,
+    cross_entropy,
+    linear_cross_entropy,
+    linear_divergence,
+)
 
 store, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), ranks, rank)
@@ -165,6 +171,17 @@ def check_dtensor():
         )
 
 
+def check_divergences_of_dtensors():
+    mesh, x, w = init_device_mesh("cpu", (ranks,)), randn(6, 5), randn(12, 5)
+    want = linear_divergence(x, w, 2 * x.detach(), w.detach(), beta=0.5)
+    spread = [distribute_tensor(t.detach(), mesh, [Replicate()]) for t in (x, w, 2 * x, w)]
+    got = linear_divergence(spread[0].requires_grad_(), *spread[1:], beta=0.5)
+    assert_close(got.full_tensor(), want)
+    assert_close(
+        torch.autograd.grad(got, spread[0])[0].full_tensor(), torch.autograd.grad(want, x)[0]
+    )
+
+
 def check_class_sharded_dtensors_take_one_collective():
     mesh, logits = init_device_mesh("cpu", (ranks,)), randn(6, 13)
     labels, q = torch.tensor([0, 12, -100, 4, 7, 3]), torch.rand(6, 13)
@@ -197,6 +214,7 @@ check_a_device_without_a_kernel()
 check_first_derivatives_run_on_the_kernel()
 check_the_global_mean_under_ddp()
 check_dtensor()
+check_divergences_of_dtensors()
 check_class_sharded_dtensors_take_one_collective()
 dist.barrier()
 dist.destroy_process_group()

@@ -222,6 +222,7 @@ def test_the_linear_forms_never_hold_the_logits():
     index, teacher = torch.zeros(400, 2).long(), (x.detach(), -w.detach())
     for loss in (
         lambda: linear_divergence(x, w, *teacher, chunk_size=8),
+        lambda: linear_divergence(x, w, *teacher, chunk_size=8, normalizer=x.sum().exp()),
         lambda: sum(
             t.sum() for t in linear_token_log_probs(x, w, index, return_entropy=True, chunk_size=8)
         ),

@@ -1,10 +1,18 @@
 """The torch adapter when it is compiled, exported or traced."""
 
+import pickle
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from fused_xent.torch import CrossEntropyLoss, LinearCrossEntropyLoss
+from fused_xent.torch import (
+    CrossEntropyLoss,
+    LinearCrossEntropyLoss,
+    cross_entropy,
+    divergence,
+    linear_cross_entropy,
+)
 from torch_models import FORMS, FUNCTIONS, assert_same_results, compile_whole, eager, problem
 
 # This is more values than torch.compile would compile again for.
@@ -166,3 +174,48 @@ def test_the_modules_follow_a_changing_focal_gamma(linear, compiled):
         )
         losses = run(x, y), ((-torch.expm1(-plain)) ** (step / 4) * plain).mean()
         torch.testing.assert_close(*((t, *torch.autograd.grad(t, x)) for t in losses))
+
+
+@pytest.mark.parametrize("form", FUNCTIONS)
+def test_a_symbolic_trace_survives_a_pickle(form):
+    model = TwoInputs(problem(form, temperature=0.75)[0])
+    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))
+    assert_trains_like_the_model(traced, model)
+
+
+class Weighted(torch.nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.form = form
+
+    def forward(self, x, q, weight, rows, count):
+        options = {"sample_weight": rows, "normalizer": count}
+        if self.form == "divergence":
+            return divergence(x, q, **options) + weight.sum()
+        if self.form == "linear":
+            return linear_cross_entropy(x, torch.eye(5), q, weight=weight, **options)
+        return cross_entropy(x, q, weight, **options)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("form", ["plain", "linear", "divergence"])
+@pytest.mark.parametrize("way", ["export", "trace"])
+@pytest.mark.parametrize("required", [False, True])
+def test_a_recorded_program_has_every_gradient(form, way, required):
+    torch.manual_seed(0)
+    inputs = [torch.rand(shape).requires_grad_() for shape in [(4, 5), (4, 5), (5,), (4,), ()]]
+    model, samples = Weighted(form), tuple(t.detach().requires_grad_(required) for t in inputs)
+    if way == "trace":
+        recorded = torch.jit.trace(model, samples)
+    else:
+        recorded = torch.export.export(model, samples, strict=True).module()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(*inputs), inputs) for f in (recorded, model))
+    )
+
+
+def test_a_recorded_operator_refuses_forward_mode():
+    model, x, y = problem("cross_entropy")
+    recorded = torch.export.export(model, (x, y), strict=True).module()
+    with pytest.raises(NotImplementedError, match="no forward mode"):
+        torch.func.jvp(lambda x: recorded(x, y), (x.detach(),), (torch.ones_like(x),))

@@ -97,3 +97,55 @@ def test_a_numpy_number_as_an_option_when_compiled():
     for smoothing in np.linspace(0.1, 0.2, 2):
         want = F.cross_entropy(x, y, label_smoothing=smoothing)
         assert_close(compiled(x, y, label_smoothing=smoothing), want)
+
+
+def ratio_to_a_constant(loss, y):
+    def ratio(x):
+        with torch.no_grad():
+            before = loss(x, y)
+        return (before - loss(x, y)).exp()
+
+    return ratio
+
+
+def times_a_constant_gradient(loss, y):
+    return lambda x: (torch.autograd.grad(loss(x, y), x)[0] * x).sum()
+
+
+@pytest.mark.parametrize("build", [ratio_to_a_constant, times_a_constant_gradient])
+def test_what_has_no_graph_is_constant_at_every_level(build):
+    x, y = problem(4, 5)
+    assert_close(*(jacrev(grad(build(f, y)))(x) for f in (cross_entropy, F.cross_entropy)))
+
+
+def test_labels_from_inference_mode_and_logits_that_outlived_a_transform():
+    x, y = problem(4, 5)
+    with torch.inference_mode():
+        labels = y.clone()
+    assert_close(grad(lambda x: cross_entropy(x, labels))(x), grad(F.cross_entropy)(x, y))
+    escaped = []
+    grad(lambda x: (escaped.append(x), x.sum())[1])(x)
+    assert_close(cross_entropy(escaped[0], y), F.cross_entropy(x, y))
+
+
+@pytest.mark.usefixtures("without_formulas")
+def test_constants_may_be_arguments_of_the_transformed_function():
+    (x, y), weight = problem(4, 5), torch.arange(1.0, 6).double()
+    got = grad(lambda x, w, t: cross_entropy(x, y, w, temperature=t))(x, weight, torch.tensor(2))
+    assert_close(got, grad(lambda x: F.cross_entropy(x / 2, y, weight))(x))
+
+
+def test_the_mapped_axis_is_never_taken_for_the_classes():
+    x = torch.ones(3, 5)
+    with pytest.raises(ValueError, match=r"axis must be in \[-1, 1\) for shape \(5,\), got -2"):
+        vmap(functools.partial(cross_entropy, axis=-2))(x, x)
+    with pytest.raises(ValueError, match="must have a class axis"):
+        vmap(cross_entropy)(x[0], x[0])
+
+
+def test_a_tiny_row_weight_gets_its_gradient():
+    s = torch.tensor([1e-42, 0, 1], requires_grad=True)
+    cross_entropy(
+        torch.zeros(3, 2), torch.zeros(3).long(), sample_weight=s, reduction="sum"
+    ).backward()
+    assert_close(s.grad, torch.full((3,), np.log(2)))

@@ -1,7 +1,7 @@
 """The backward pass of all routes. Its operands are the logits, the targets and what was kept."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
@@ -28,10 +28,10 @@ def gradients(
     logits, targets, kept = operands[0], Targets(*operands[1:4]), operands[4:]
     # Labels may be floats that require grad.
     needs = needs[0], needs[1] and targets.target.shape == logits.shape
-    if all(upstream is None for upstream in upstreams) or not any(needs):
+    if not any(needs) or all(upstream is None for upstream in upstreams):
         return None, None
     if route is _routing.FORMULAS:
-        return _by_formulas(call, logits, targets, upstreams, needs)
+        return _by_formulas(LOSSES[call.form].formula, call, logits, targets, upstreams, needs)
 
     def gradient(of_target: bool) -> Tensor:
         if route is _routing.DIRECT:
@@ -66,7 +66,12 @@ def _write(
 
 
 def _by_formulas(
-    call: Call, logits: Tensor, targets: Targets, upstreams: Upstreams, needs: Sequence[bool]
+    formula: Callable[[Tensor, Targets, Call], Outputs],
+    call: Call,
+    logits: Tensor,
+    targets: Targets,
+    upstreams: Upstreams,
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
     used = [upstream for upstream in upstreams if upstream is not None]
     is_batched = any(map(_private.is_batched_gradient, used))
@@ -80,7 +85,7 @@ def _by_formulas(
             x = _without_undefined(x, is_needed, call.axis)
             if target.shape == x.shape and target.is_floating_point():
                 target = _without_undefined(target, is_needed, call.axis)
-        return LOSSES[call.form].formula_for_derivatives(x, targets._replace(target=target), call)
+        return formula(x, targets._replace(target=target), call)
 
     return gradients_of(outputs, (logits, targets.target), needs, upstreams)
 
@@ -99,8 +104,10 @@ def _differentiate(
     """A second derivative comes from the formulas."""
 
     def gradient(logits: Tensor, *others: Any) -> list[Tensor | None]:
-        wanted = not of_target, of_target
-        return [_by_formulas(call, logits, Targets(*others[:3]), others[3:], wanted)[of_target]]
+        formula, wanted = LOSSES[call.form].formula_for_curvature, (not of_target, of_target)
+        return [
+            _by_formulas(formula, call, logits, Targets(*others[:3]), others[3:], wanted)[of_target]
+        ]
 
     return gradients_of(gradient, operands, needs, upstreams)
 
@@ -111,15 +118,9 @@ _STEPS: Final = [
 ]
 
 
-def is_on_triton(logits: Tensor, call: Call) -> bool:
-    """Of what the kernels keep, an operator passes on only Triton's one tensor."""
-    call = call.read_loss() if call.form == "divergence" and logits.is_cuda else call
-    return _kernels.choose_kernel(logits, call) is _kernels.triton
-
-
 def _operator(call: Call, logits: Tensor, *others: Any) -> list[Tensor]:
     *targets, room, upstreams, of_target = others
-    kept = [room] if room is not None and is_on_triton(logits, call) else []
+    kept = [room] if room is not None and _kernels.is_on_triton(logits, call) else []
     return list(_write(of_target, call, logits, Targets(*targets), upstreams, kept))
 
 

@@ -19,6 +19,8 @@ def gradients_of(
     """A gradient for each input that needs one. `function` has an output for each upstream."""
     places = [place for place, need in enumerate(needs) if need]
     sources, used = [inputs[place] for place in places], [t for t in upstreams if t is not None]
+    if not used or not sources:
+        return [None] * len(needs)
 
     def used_outputs(*tensors: Tensor) -> list[Any]:
         replaced = dict(zip(places, tensors, strict=True))

@@ -56,6 +56,7 @@ _apply: Final = _private.direct_apply(_Direct)
 
 
 def evaluate(logits: Tensor, targets: Targets, call: Call) -> Outputs:
+    logits = _private.unwrap_if_dead(logits)  # It may have outlived a transform.
     target = targets.target if targets.target.requires_grad else None
     if (logits.requires_grad or target is not None) and torch.is_grad_enabled():
         return _apply(logits, target, targets, call)  # type: ignore[no-any-return]

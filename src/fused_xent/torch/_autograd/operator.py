@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_xent.torch import _kernels, _operators, _routing
 from fused_xent.torch._autograd import backward
+from fused_xent.torch._autograd.derived import gradients_of
 from fused_xent.torch._call import Call, Outputs, Targets
 from fused_xent.torch._losses import LOSSES
 
@@ -18,7 +19,7 @@ def evaluate(logits: Tensor, targets: Targets, call: Call) -> Outputs:
 
 
 def _room_for_kept(logits: Tensor, call: Call) -> Tensor:
-    """The last result is what Triton keeps. A tracer cannot know whether that will run."""
+    """Of what the kernels keep, the last result holds Triton's tensor, if that runs."""
     if not logits.is_cuda:
         return logits.new_empty(0)
     size = _kernels.triton.kept_size(math.prod(call.axes(logits).batch_shape), call)
@@ -26,7 +27,7 @@ def _room_for_kept(logits: Tensor, call: Call) -> Tensor:
 
 
 def _forward(call: Call, logits: Tensor, *targets: Any) -> list[Tensor]:
-    keeps, room = backward.is_on_triton(logits, call), _room_for_kept(logits, call)
+    keeps, room = _kernels.is_on_triton(logits, call), _room_for_kept(logits, call)
     outputs, kept = LOSSES[call.form].evaluate(logits, Targets(*targets), call, keeps=keeps)
     return [*outputs, kept[0].resize_(room.shape) if kept and kept[0] is not None else room]
 
@@ -44,8 +45,14 @@ def _save(ctx: Any, results: list[Tensor], call: Call, *operands: Tensor | None)
 
 def _backward(ctx: Any, upstreams: list[Tensor | None]) -> Sequence[Tensor | None]:
     call, operands, upstreams = ctx.call, ctx.saved_tensors, upstreams[:-1]
+    if ctx.needs_input_grad[2]:  # A class weight has come to require grad since it was recorded.
+
+        def formula(logits: Tensor, *targets: Any) -> Outputs:
+            return LOSSES[call.form].formula(logits, Targets(*targets), call)
+
+        return gradients_of(formula, operands[:4], ctx.needs_input_grad[:4], upstreams)
     route = _routing.choose_backward_route(upstreams, call)
-    if route is _routing.DIRECT and not backward.is_on_triton(operands[0], call):
+    if route is _routing.DIRECT and not _kernels.is_on_triton(operands[0], call):
         operands = operands[:-1]
     return backward.gradients(route, call, operands, upstreams, ctx.needs_input_grad)
 

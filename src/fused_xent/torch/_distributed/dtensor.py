@@ -33,7 +33,7 @@ def local_call(logits: Any, targets: Targets, call: Call) -> tuple[Tensor, Targe
     if len(split) != 1 or logits.placements[split[0]] not in by_class:
         return None
     ranks, size = mesh.size(split[0]), math.ceil(axes.classes / mesh.size(split[0]))
-    if (ranks - 1) * size >= axes.classes or any(map(needs_grad, targets)):
+    if (ranks - 1) * size >= axes.classes or any(map(needs_grad, targets[:2])):
         return None
     local, first = logits.to_local(), size * mesh.get_local_rank(split[0])
     target: Any = targets.target

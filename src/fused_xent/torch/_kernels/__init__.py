@@ -36,6 +36,16 @@ class Kernel(Protocol):
         """`upstream` is one number, or one for each row."""
 
 
+def _read(logits: Tensor, call: Call) -> Call:
+    """A divergence's numbers select among formulas, so they are read even from a device."""
+    call = call.read(logits.is_cpu)
+    return call.read_loss() if call.form == "divergence" else call
+
+
+def is_on_triton(logits: Tensor, call: Call) -> bool:
+    return logits.is_cuda and choose_kernel(logits, _read(logits, call)) is triton
+
+
 def choose_kernel(logits: Tensor, call: Call) -> Kernel:
     if type(logits) not in PLAIN:
         return operations
@@ -54,12 +64,13 @@ def evaluate(
     scale: Number = 1.0,
     keeps: bool = False,
 ) -> tuple[Outputs, Kept]:
-    call = call.read(logits.is_cpu) if call.tensor_options else call
+    call = _read(logits, call) if call.tensor_options else call
     return choose_kernel(logits, call).evaluate(logits, targets, call, grad, scale, keeps)
 
 
 def write(
     logits: Tensor, targets: Targets, call: Call, kept: Kept, grad: Tensor, upstream: Tensor
 ) -> None:
-    call, upstream = call.read(logits.is_cpu), _private.with_memory(upstream)
+    call = _read(logits, call) if call.tensor_options else call
+    upstream = _private.with_memory(upstream)
     choose_kernel(logits, call).write(logits, targets, call, kept, grad, upstream)

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_xent.torch import _autograd, _operators, _private, _routing
-from fused_xent.torch._autograd import early
+from fused_xent.torch import _autograd, _labels, _operators, _private, _routing
+from fused_xent.torch._autograd import early, rows
 from fused_xent.torch._autograd.derived import gradients_of
 from fused_xent.torch._call import Call, Outputs, Upstreams
 from fused_xent.torch._linear import operators
@@ -24,7 +24,17 @@ from fused_xent.torch._tensors import loss_type, needs_grad
 def evaluate(operands: Operands, call: Call, plan: Plan) -> Outputs:
     tensors, targets = operands.layer_tensors(), operands.targets
     route = _routing.choose_route(tensors, targets, call)
-    if route not in (_routing.DIRECT, _routing.OPERATOR) or needs_grad(targets.target):
+    if route is _routing.ROWS:
+        scanned = _labels.scan(operands.student.axes(), targets, call)
+        layers = operands.without_undefined(~scanned.counted())[:2]
+        return rows.evaluate(
+            lambda scaled, per_row: evaluate(Operands(*layers, scaled), per_row, plan),
+            scanned,
+            targets,
+            call,
+        )
+    target_learns = needs_grad(targets.target) and not _private.is_jit_tracing()
+    if route not in (_routing.DIRECT, _routing.OPERATOR) or target_learns:
         return _unfused(call, plan, *tensors, *targets)
     plan = _plan_forward(operands, call, plan)
     if route is _routing.OPERATOR:
@@ -39,17 +49,16 @@ def _plan_forward(operands: Operands, call: Call, plan: Plan) -> Plan:
     gradient for each row, nor in float16, where the loss scale must precede the rounding.
     """
     needs = tuple([needs_grad(t) for t in operands.layer_tensors()])
-    # A recorded program may run with other shapes, and with other tensors that require grad.
-    if not any(needs) or torch.compiler.is_exporting() or _private.is_jit_tracing():
+    if not any(needs) or _private.is_recorded():
         return plan
     layer, dtype = operands.student, plan.dtypes[0]
-    rows, features = math.prod(layer.axes().batch_shape), layer.weight.shape[1]
+    count, features = math.prod(layer.axes().batch_shape), layer.weight.shape[1]
     classes = classes_of_a_rank(layer, call)
-    size = needs[0] * rows * features + needs[1] * classes * features + needs[2] * classes
-    are_smaller = size * loss_type(layer.input).itemsize <= rows * classes * dtype.itemsize
+    size = needs[0] * count * features + needs[1] * classes * features + needs[2] * classes
+    are_smaller = size * loss_type(layer.input).itemsize <= count * classes * dtype.itemsize
     if are_smaller and not (call.reduction.per_row or dtype == torch.float16 or any(needs[3:])):
         return plan._replace(gradients=needs)
-    is_allowed = (plan.chunk_size is None and not are_smaller) or rows <= most_rows(
+    is_allowed = (plan.chunk_size is None and not are_smaller) or count <= most_rows(
         operands, call, plan
     )
     is_widened = chunk_type(dtype, layer.input.device) != dtype
@@ -63,11 +72,12 @@ def _unfused(call: Call, plan: Plan, *tensors: Tensor | None) -> Outputs:
             "with a process_group, linear_cross_entropy has only first derivatives, "
             "of input, linear_weight and linear_bias, in reverse mode"
         )
-    student, teacher, targets = Operands.of(tensors)
-    is_dropped = LOSSES[call.form].row_scales(student.axes(), targets, call).scales == 0
+    operands = Operands.of(tensors)
+    scales, _ = LOSSES[call.form].row_scales(operands.student.axes(), operands.targets, call)
+    student, teacher, targets = operands.without_undefined(scales == 0)
     if teacher is not None:
-        targets = targets._replace(target=teacher.logits(plan.dtypes[1], is_dropped))
-    return _autograd.evaluate(student.logits(plan.dtypes[0], is_dropped), targets, call)
+        targets = targets._replace(target=teacher.logits(plan.dtypes[1]))
+    return _autograd.evaluate(student.logits(plan.dtypes[0]), targets, call)
 
 
 def _save(ctx: Any, operands: Operands, call: Call, plan: Plan, swept: Sweep) -> None:
@@ -102,8 +112,10 @@ def _backward(ctx: Any, upstreams: Upstreams, owns_logits: bool) -> Sequence[Ten
     if all(upstream is None for upstream in upstreams):
         return [None] * 6
     route = _routing.choose_backward_route(upstreams, call)
-    if route not in (_routing.DIRECT, _routing.OPERATOR):
-        return gradients_of(functools.partial(_unfused, call, plan), tensors, needs, upstreams)
+    # In a recorded program, the targets may have come to require grad.
+    if route not in (_routing.DIRECT, _routing.OPERATOR) or any(ctx.needs_input_grad[6:9]):
+        unfused = functools.partial(_unfused, call, plan)
+        return gradients_of(unfused, tensors, ctx.needs_input_grad[:9], upstreams)
     if route is _routing.DIRECT:
         # What was kept is used up in place, so a second backward pass sweeps again.
         ctx.plan = Plan(plan.dtypes, plan.chunk_size)
@@ -134,7 +146,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, upstreams, owns_logits=True), *[None] * 5
+        return (*_backward(ctx, upstreams, owns_logits=True), *[None] * 5)[:11]
 
 
 def _save_operator(ctx: Any, results: list[Tensor], call: Call, *arguments: Any) -> None:

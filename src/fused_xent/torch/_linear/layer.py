@@ -45,11 +45,15 @@ class Layer(NamedTuple):
                 raise TypeError(f"{name} must have the input's type {dtype}, got {tensor.dtype}")
         return dtype
 
-    def logits(self, dtype: torch.dtype, is_dropped: Tensor) -> Tensor:
-        """All of them, under autograd. NaN in a dropped row must not reach the gradients."""
+    def without_undefined(self, is_dropped: Tensor) -> "Layer":
+        """NaN in a dropped row must not reach the weight's gradient."""
         x = self.input.masked_fill(is_dropped[..., None] & ~self.input.isfinite(), 0)
+        return self._replace(input=x)
+
+    def logits(self, dtype: torch.dtype) -> Tensor:
+        """All of them, under autograd."""
         bias = None if self.bias is None else self.bias.to(dtype)
-        return torch.nn.functional.linear(x.to(dtype), self.weight.to(dtype), bias)
+        return torch.nn.functional.linear(self.input.to(dtype), self.weight.to(dtype), bias)
 
 
 class Operands(NamedTuple):
@@ -61,6 +65,10 @@ class Operands(NamedTuple):
 
     def layer_tensors(self) -> tuple[Tensor | None, ...]:
         return *self.student, *((None,) * 3 if self.teacher is None else self.teacher)
+
+    def without_undefined(self, is_dropped: Tensor) -> "Operands":
+        teacher = None if self.teacher is None else self.teacher.without_undefined(is_dropped)
+        return Operands(self.student.without_undefined(is_dropped), teacher, self.targets)
 
     @staticmethod
     def of(tensors: Sequence[Any]) -> "Operands":

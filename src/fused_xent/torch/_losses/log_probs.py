@@ -30,8 +30,9 @@ def _token_axes(index: Tensor, classes: int) -> Axes:
 class _Tokens:
     """Several tokens of each row."""
 
-    def __init__(self, logits: Tensor, index: Tensor, call: Call) -> None:
-        tokens = _labels.checked_scan(_token_axes(index, logits.shape[-1]), Targets(index), call)
+    def __init__(self, logits: Tensor, index: Tensor, call: Call, checks: bool = True) -> None:
+        scan = _labels.checked_scan if checks else _labels.scan
+        tokens = scan(_token_axes(index, logits.shape[-1]), Targets(index), call)
         assert tokens.labels is not None
         self._labels, self._is_ignored = tokens.labels, tokens.row_weight == 0
         self._options = call.options()
@@ -75,6 +76,9 @@ def _write_entropy(
 
 
 class LogProbs(Loss):
+    def check_shapes(self, logits: Tensor, targets: Targets, call: Call) -> None:
+        """The index was checked when it was read."""
+
     def new_outputs(self, like: Tensor, axes: Axes, target: Tensor, call: Call) -> Outputs:
         outputs = [like.new_zeros(target.shape, dtype=loss_type(like))]
         if "entropy" in call.extras:
@@ -123,7 +127,8 @@ class LogProbs(Loss):
         if of_log_p is not None and of_entropy is None and not has_several:
             _kernels.write(logits, Targets(index), call, kept, grad, -of_log_p)
             return
-        counted = self.row_scales(call.axes(logits), targets, call).scales
+        if of_entropy is not None:
+            counted = self.row_scales(call.axes(logits), targets, call).scales
         if of_log_p is None:
             assert of_entropy is not None
             _write_entropy(logits, counted, call, grad, of_entropy)
@@ -138,7 +143,7 @@ class LogProbs(Loss):
                 entropy_part = torch.empty_like(x)
                 _write_entropy(x, counted[block], call, entropy_part, of_entropy[block])
             if has_several:
-                tokens = _Tokens(x, labels, call)
+                tokens = _Tokens(x, labels, call, checks=False)
                 labels, upstream = tokens.likeliest, tokens.row_upstream(upstream)
             _kernels.write(x, Targets(labels), call, (), total, -upstream)
             if has_several:

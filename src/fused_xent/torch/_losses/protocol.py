@@ -18,6 +18,10 @@ class Loss(abc.ABC):
     # Whether a subclass of Tensor is better served by `evaluate` than by `formula`.
     takes_subclasses = False
 
+    def check_shapes(self, logits: Tensor, targets: Targets, call: Call) -> None:
+        axes = call.axes(logits)
+        targets.check_shapes(axes, axes.classes)
+
     def new_outputs(self, like: Tensor, axes: Axes, target: Tensor, call: Call) -> Outputs:
         """The outputs if no row counts."""
         shape = axes.batch_shape if call.reduction.per_row else ()
@@ -66,6 +70,6 @@ class Loss(abc.ABC):
     def formula(self, logits: Tensor, targets: Targets, call: Call) -> Outputs:
         """The outputs, in operations that any transform can differentiate any number of times."""
 
-    def formula_for_derivatives(self, logits: Tensor, targets: Targets, call: Call) -> Outputs:
-        """As `formula`, where the values need not be exact."""
+    def formula_for_curvature(self, logits: Tensor, targets: Targets, call: Call) -> Outputs:
+        """As `formula`, where only the second and higher derivatives are used."""
         return self.formula(logits, targets, call)
