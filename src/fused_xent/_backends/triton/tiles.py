@@ -199,7 +199,11 @@ def _addresses(
     within = tl.arange(0, TILING.vector)[None, :]
     if matrix.step is None:
         first = _as_vectors(matrix.start + tile.first, TILING, BY_ROWS) // VECTOR * VECTOR
-        addresses = matrix.pointer + first + offset + within
+        if TILING.vector == 1 and TILING.rows == 1:
+            # The compiler of Triton 3.6 for AMD aborts if these are added to the pointer in turn.
+            addresses = matrix.pointer + (first + offset)
+        else:
+            addresses = matrix.pointer + first + offset + within
     else:
         first = _as_vectors(matrix.start + tile.first * matrix.step, TILING)
         addresses = matrix.pointer + first + (offset + within).to(tl.int64) * matrix.step
