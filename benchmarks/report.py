@@ -110,7 +110,11 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
         "layouts": {"ratio": (["as given"], "row-major")},
         "corners": {"ratio": (["corner"], "clean")},
         "threads": {"ratio": (["all threads"], "one thread")},
-        "torch": {"over torch": (["torch"], OURS), "over torch.compile": (["torch.compile"], OURS)},
+        "torch": {
+            "over torch": (["torch"], OURS),
+            "over torch.compile": (["torch.compile"], OURS),
+            "array calls": ([OURS], "array call"),
+        },
         "small": {"out= / plain": (["out="], "plain"), "focal / plain": (["focal_gamma"], "plain")},
         "shards": {"ratio": (["one rank"], "whole")},
         "calls": speed_up,

@@ -4,13 +4,13 @@ import functools
 
 import pytest
 
-from contenders import jax_step, torch_step
+from contenders import jax_step, ours, torch_step
 from workloads import checker, label, workload
 
 
-@pytest.mark.parametrize("name", ["fused-xent", "torch", "torch.compile"])
+@pytest.mark.parametrize("name", ["fused-xent", "torch", "torch.compile", "array call"])
 @pytest.mark.parametrize(
-    "shape", [(16, 10), (100, 100), (256, 1000), (8192, 1000), (1024, 50257)], ids=str
+    "shape", [(16, 10), (100, 100), (256, 1000), (1000, 1000), (8192, 1000), (1024, 50257)], ids=str
 )
 def test_torch(measure, shape, name):
     problem = workload(shape)
@@ -18,18 +18,19 @@ def test_torch(measure, shape, name):
         pytest.importorskip("fused_xent.torch").cross_entropy if name == "fused-xent" else None
     )
     call = torch_step(*problem, compiled=name == "torch.compile", loss_function=function)
+    call = ours(*problem) if name == "array call" else call
     measure("torch", label(shape), name, call, checker(*problem), large=shape[1] > 1000)
 
 
 @pytest.mark.parametrize("name", ["fused-xent", "torch"])
 @pytest.mark.parametrize("case", ["func.grad", "vmap of grad", "soft targets", "row weights"])
-@pytest.mark.parametrize("shape", [(256, 1000), (256, 50257)], ids=str)
+@pytest.mark.parametrize("shape", [(32, 10), (256, 1000), (256, 50257)], ids=str)
 def test_beyond_the_logits(measure, shape, case, name):
     """Under transforms, and with targets or weights that require grad."""
-    torch, ours = (pytest.importorskip(module) for module in ("torch", "fused_xent.torch"))
+    torch, adapter = (pytest.importorskip(module) for module in ("torch", "fused_xent.torch"))
     problem = workload(shape, soft=case == "soft targets")
     x, y, s = *map(torch.from_numpy, problem), torch.ones(shape[0], requires_grad=True)
-    function = (ours if name == "fused-xent" else torch.nn.functional).cross_entropy
+    function = (adapter if name == "fused-xent" else torch.nn.functional).cross_entropy
 
     def transformed():
         differentiated = torch.func.grad_and_value(function)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fused_xent
-from workloads import bare_products, workload
+from workloads import bare_products, label, workload
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("fused_xent.torch")
@@ -63,6 +63,23 @@ def errors(got, want):
     return float(abs(loss / want.loss - 1).max()), float(
         (norms(grad - want.grad) / norms(want.grad)).max()
     )
+
+
+# This comes first, because after the next one torch's threads are slow to wake.
+@pytest.mark.parametrize("name", ["fused-xent", "torch"])
+def test_a_small_divergence(measure, name):
+    x, teacher = torch.from_numpy(workload((64, 10))[0]).chunk(2)
+    want, x = exact(x.numpy(), teacher.numpy(), 0).grad / 32, x.clone().requires_grad_()
+
+    def call():
+        if name == "fused-xent":
+            return torch.autograd.grad(ours.divergence(x, teacher), x)[0]
+        sides = x.log_softmax(-1), teacher.log_softmax(-1)
+        loss = torch.nn.functional.kl_div(*sides, reduction="batchmean", log_target=True)
+        return torch.autograd.grad(loss, x)[0]
+
+    check = functools.partial(np.testing.assert_allclose, desired=want, atol=1e-7)
+    measure("divergence", f"KL, {label((32, 10))}", name, call, check)
 
 
 @pytest.mark.parametrize("name", ["fused-xent", "torch", "torch.compile", "JAX"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from test_stored import load
+from test_stored import each_format, load
 
 torch = pytest.importorskip("torch")
 
@@ -14,15 +14,17 @@ def assert_as_stored(loss, source, then):
 
 
 @pytest.mark.parametrize("name", ["cross_entropy_loss", "linear_cross_entropy_loss"])
-def test_loss_modules(name):
-    module, then = load(name)
+@each_format
+def test_loss_modules(folder, name):
+    module, then = load(folder, name)
     x = torch.tensor(then["x"], requires_grad=True)
     assert_as_stored(module(x, torch.tensor(then["y"])), x, then)
 
 
-def test_a_patched_model():
+@each_format
+def test_a_patched_model(folder):
     pytest.importorskip("transformers")
-    model, then = load("patched_model")
+    model, then = load(folder, "patched_model")
     tokens = torch.tensor(then["tokens"])
     output = model(tokens, labels=tokens)
     assert output.logits is None

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fused_xent.torch import cross_entropy
 from fused_xent.transformers import _expression_loss, causal_lm_loss, patch, unpatch
-from test_stored import load
+from test_stored import each_format, load
 from tiny_models import CLASSES, assert_fused_step, assert_same_step, batch, step, tiny
 
 
@@ -280,8 +280,9 @@ def test_unpatch_leaves_no_trace():
     assert_close(step(model)[0].logits, step(tiny("llama"))[0].logits)
 
 
-def test_a_stored_model_can_be_patched_again_and_unpatched():
-    model, then = load("patched_model")
+@each_format
+def test_a_stored_model_can_be_patched_again_and_unpatched(folder):
+    model, then = load(folder, "patched_model")
     data = dict.fromkeys(["input_ids", "labels"], torch.tensor(then["tokens"]))
     assert patch(model, z_loss=1.0)(**data).loss > then["loss"] + 1
     output = unpatch(model)(**data)

@@ -7,6 +7,7 @@ from fused_xent.torch import _formulas
 from fused_xent.torch._call import Call, Outputs, Targets
 from fused_xent.torch._losses.protocol import Loss
 from fused_xent.torch._reduction import times_upstream
+from fused_xent.torch._tensors import on_host
 
 
 class CrossEntropyLoss(Loss):
@@ -15,13 +16,13 @@ class CrossEntropyLoss(Loss):
     ) -> None:
         options, q = call.options(), targets.target.movedim(call.axis, -1)
         z = _formulas.capped(logits.movedim(call.axis, -1), options.get("softcap"))
-        top = z.amax(-1, keepdim=True)
         if "temperature" in options:
-            z = (z - top) / options["temperature"]
+            z = (z - z.amax(-1, keepdim=True)) / options["temperature"]
         scales = times_upstream(self.row_scales(call.axes(logits), targets, call).scales, upstream)
         scale = scales.unsqueeze(-1) * (options.get("label_smoothing", 0) - 1)
         log_p = z.log_softmax(-1)
-        log_p.masked_fill_((scale == 0) | (log_p.isneginf() & (q == 0)), 0)
+        if not (on_host(log_p) and log_p.sum().isfinite()):  # Masks take longer than the rest.
+            log_p.masked_fill_((scale == 0) | (log_p.isneginf() & (q == 0)), 0)
         if targets.weight is not None:
             weight = targets.weight.to(scale.dtype)
             unit = _formulas.weight_unit(weight)

@@ -1,6 +1,10 @@
-"""Writes the objects of format 1 and their results. Run it only with commit af8a545 installed."""
+"""Writes objects and their results to the folder that is its argument.
+
+Run it with commit af8a545 installed for format1, and with 6a74a1d for format2.
+"""
 
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +18,7 @@ from fused_xent.transformers import patch
 
 
 def store(name, stored, **arrays):
-    path = Path(__file__).with_name("format1") / name
+    path = Path(__file__).with_name(sys.argv[1]) / name
     path.with_suffix(".pickle").write_bytes(pickle.dumps(stored, protocol=4))
     np.savez_compressed(path.with_suffix(".npz"), **arrays)
 
