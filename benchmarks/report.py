@@ -121,6 +121,7 @@ def sections(tables: dict[str, Table]) -> dict[str, str]:
         "divergence": {"speed-up": (["torch", "torch.compile", "JAX"], OURS)},
         "heads": {"over the products": ([OURS], "products"), "over TRL": (["TRL"], OURS)},
         "patch": speed_up,
+        "lazy": speed_up,
         "beyond": speed_up,
         "jax": speed_up,
         "trainers": {"speed-up": (["peer"], OURS)},

@@ -1,5 +1,7 @@
 """A training step of tiny models with 100000 classes, whose logits take 781 MiB."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -53,3 +55,75 @@ def test_patched_step(measure, kind, name):
         rounds=3,
         large=True,
     )
+
+
+def log_probs(logits, tokens):
+    return logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0]
+
+
+def weighted(model, _, tokens):
+    logits, weight = model(tokens).logits[:, :-1], torch.linspace(1, 2, CLASSES)
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), weight)
+
+
+def smoothed(model, _, tokens):
+    smoother = transformers.trainer_pt_utils.LabelSmoother()
+    return smoother(model(tokens), tokens, shift_labels=True)
+
+
+def with_accuracy(model, _, tokens):
+    output = model(tokens, labels=tokens)
+    return output.loss + (output.logits.argmax(-1) == tokens).float().mean()
+
+
+def dpo(model, other, tokens):
+    with torch.no_grad():
+        before = log_probs(other(tokens).logits, tokens)
+    chosen, rejected = (log_probs(model(tokens).logits, tokens) - before).sum(1).chunk(2)
+    return -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def grpo(model, _, tokens):
+    logits = model(tokens).logits / 0.7
+    log_p = logits.log_softmax(-1)
+    entropy = -(log_p.exp() * log_p).sum(-1)
+    return -log_probs(logits, tokens).mean() - 0.01 * entropy.mean()
+
+
+def distillation(model, other, tokens):
+    with torch.no_grad():
+        teacher = other(tokens).logits
+    return pytest.importorskip("fused_xent.torch").divergence(model(tokens).logits, teacher)
+
+
+CLASSES = 50_257
+STEPS = {
+    "weighted cross-entropy": weighted,
+    "label_smoothing_factor": smoothed,
+    "own loss and accuracy": with_accuracy,
+    "DPO": dpo,
+    "GRPO with entropy": grpo,
+    "distillation": distillation,
+}
+
+
+@pytest.mark.parametrize("name", ["fused-xent", "torch"])
+@pytest.mark.parametrize("work", STEPS)
+@pytest.mark.parametrize("hidden", [64, 768])
+def test_lazy_logits(measure, hidden, work, name):
+    torch.manual_seed(0)
+    sizes = SIZES | {"vocab_size": CLASSES, "hidden_size": hidden, "intermediate_size": 64}
+    models = [transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)) for _ in range(2)]
+    tokens = torch.randint(CLASSES, (16, 128))
+
+    def step():
+        loss = STEPS[work](*models, tokens)
+        loss.backward()
+        models[0].zero_grad()
+        return loss.item()
+
+    stock = step()
+    for model in models if name == "fused-xent" else ():
+        pytest.importorskip("fused_xent.transformers").patch(model, lazy_logits=True)
+    check = functools.partial(np.testing.assert_allclose, desired=stock, rtol=1e-4)
+    measure("lazy", f"{work}, {hidden}", name, step, check, rounds=2, large=True)

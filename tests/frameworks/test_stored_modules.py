@@ -27,5 +27,5 @@ def test_a_patched_model(folder):
     model, then = load(folder, "patched_model")
     tokens = torch.tensor(then["tokens"])
     output = model(tokens, labels=tokens)
-    assert output.logits is None
+    assert not output.logits.is_computed()
     assert_as_stored(output.loss, model.lm_head.weight, then)

@@ -49,13 +49,21 @@ def _record(name: str, input: Any, *arguments: Any) -> object:
     return globals()[name](input, *arguments)
 
 
+def _is_lazy(logits: object) -> bool:
+    """Whether these are the logits of a patched model, which may not have been computed."""
+    return hasattr(logits, "__fused_loss__")
+
+
+def _of_lazy(name: str, logits: Any, target: Any, keywords: Options) -> Any:
+    return (logits if _is_lazy(logits) else target).__fused_loss__(name, logits, target, keywords)
+
+
 def cross_entropy(
     input: Tensor, given: Given, options: Options, group: ProcessGroup | None
 ) -> Tensor:
-    if type(input) is not Tensor and hasattr(input, "__fused_cross_entropy__"):
-        # These are the logits of a patched model, which have not been computed.
+    if type(input) is not Tensor and _is_lazy(input):
         keywords = options | {"weight": given[1], "sample_weight": given[2], "process_group": group}
-        return input.__fused_cross_entropy__(given[0], keywords)  # type: ignore[no-any-return]
+        return _of_lazy("cross_entropy", input, given[0], keywords)  # type: ignore[no-any-return]
     try:
         check_floats("input", input)
         if options["axis"] is None:
@@ -110,6 +118,8 @@ def divergence(
 ) -> Tensor:
     check_floats("input", input)
     check_floats("teacher", teacher)
+    if _is_lazy(input) or _is_lazy(teacher):
+        return _of_lazy("divergence", input, teacher, options | {"sample_weight": sample_weight})  # type: ignore[no-any-return]
     if not _private.is_jit_tracing():
         check_teacher_shape("teacher", teacher, input)
     if teacher.device != input.device:
@@ -155,6 +165,9 @@ def token_log_probs(
     logits: Tensor, index: Tensor, options: Options, *extras: bool
 ) -> Tensor | Outputs:
     check_floats("logits", logits)
+    if _is_lazy(logits):
+        keywords = options | {"return_entropy": extras[0], "return_prediction": extras[1]}
+        return _of_lazy("token_log_probs", logits, index, keywords)  # type: ignore[no-any-return]
     targets = _arguments.read_index(index, Axes("logits", tuple(logits.shape), -1))
     return _as_returned(
         _autograd.evaluate(as_plain(logits), targets, _read_log_probs(options, *extras))

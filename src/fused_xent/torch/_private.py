@@ -23,6 +23,7 @@ T = TypeVar("T", bound=Tensor)
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 assert_async = torch._assert_async
+linear = torch._C._nn.linear  # What `F.linear` is, unless a library has replaced that.
 # Whether a gradient comes from `autograd.grad(is_grads_batched=True)`.
 is_batched_gradient = _functorch.is_legacy_batchedtensor
 is_wrapped_by_transform = _functorch.is_functorch_wrapped_tensor
@@ -144,6 +145,16 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def is_in_function() -> bool:
+    """Whether this is the forward pass of a custom autograd function, and no mere `no_grad`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_managed(module: torch.nn.Module) -> bool:
+    """Whether its parameters are FSDP's, or the copies that DataParallel makes for one call."""
+    return any(vars(module).get(name) for name in ("_is_fsdp_managed_module", "_is_replica"))
+
+
 def without_memory(kind: type[T], model: Tensor, device: torch.device) -> T:
     """A tensor of a subclass that has the shape, strides and type of `model`."""
     make = Tensor._make_wrapper_subclass
@@ -156,6 +167,7 @@ def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
         for key in [key for key, hook in table.items() if hook in hooks]:
             del table[key]
             module._forward_hooks_with_kwargs.pop(key, None)
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

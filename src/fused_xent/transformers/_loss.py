@@ -52,5 +52,5 @@ def causal_lm_loss(
         "focal_gamma": focal_gamma,
     }
     if current.scope is not None:
-        return current.scope.cross_entropy(logits, target, options)
+        return current.scope.loss("cross_entropy", logits, target, options)  # type: ignore[no-any-return]
     return cross_entropy(logits, target, **options)

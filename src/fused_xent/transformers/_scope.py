@@ -5,28 +5,29 @@ products are put off: each gives a `Pending`.
 """
 
 import contextlib
-import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 from torch.overrides import TorchFunctionMode
 
-from fused_xent._spec.cross_entropy import CrossEntropy
-from fused_xent.torch import _private, cross_entropy
+import fused_xent.torch as losses
+from fused_xent.torch import _private
 from fused_xent.torch._arguments import legacy_reduction
 from fused_xent.torch._distributed.dtensor import whole
 from fused_xent.torch._tensors import needs_grad
-from fused_xent.transformers import _steps
-from fused_xent.transformers._expression import Expression, tensors_of
-from fused_xent.transformers._expression_loss import expression_loss
-from fused_xent.transformers._pending import Pending, PendingDTensor
+from fused_xent.transformers import _sharding
+from fused_xent.transformers._lazy import evaluation, steps, uses
+from fused_xent.transformers._lazy.expression import Expression, tensors_of
+from fused_xent.transformers._lazy.tensor import Pending, PendingDTensor
+
+T = TypeVar("T")
 
 
 class _Current(threading.local):
@@ -39,22 +40,23 @@ current: Final = _Current()
 
 
 class Scope:
-    def __init__(self, model: Any, loss: CrossEntropy, defers: bool) -> None:
+    def __init__(
+        self, model: Any, options: dict[str, Any], defers: bool, warn: Callable[[str], None]
+    ) -> None:
+        """`options` are keywords for the model's own loss. `warn` takes a cause."""
         # The head is looked up each time, because an adapter or a resize may replace it.
         head = model.get_output_embeddings()
         self.head = head if isinstance(head, torch.nn.Module) else None
         self.model_id, self.defers = id(model), defers
-        self.options = {
-            k: v for k, v in dataclasses.asdict(loss).items() if v != getattr(CrossEntropy, k)
-        }
+        self.options, self.warn, self.is_open = options, warn, True
         self.pendings: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         self.has_logits = self.has_loss = False
         self.modes = contextlib.ExitStack()
-        # The operation for which logits were computed, if any was.
+        # Why logits were computed during the forward pass, if they were.
         self.needed_by: str | None = None
         self._backward_hooks: list[Callable[[Tensor], Tensor]] = []
         self._autograd = torch.is_grad_enabled(), _private.saved_tensor_hooks()
-        self._is_in_head = False
+        self._is_in_head, self._is_inference = False, torch.is_inference_mode_enabled()
         # The computed logits, and all that is made of them.
         self._derived: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -66,12 +68,25 @@ class Scope:
             _private.saved_tensor_hooks(),
         )
 
+    def may_defer(self) -> bool:
+        """As `is_in_own_autograd`, but in any grad mode, and after the forward pass too."""
+        is_foreign = _private.is_in_function() or _private.is_transformed()
+        return not is_foreign and self._autograd[1] == _private.saved_tensor_hooks()
+
+    def note_need(self, cause: str | None) -> None:
+        if self.is_open:
+            self.needed_by = self.needed_by or cause
+        elif cause is not None:
+            self.warn(cause)
+
     @contextlib.contextmanager
     def own_autograd(self) -> Iterator[None]:
         """Logits that are computed late get the history that they would have had."""
-        is_enabled, hooks = self._autograd
+        hooks = self._autograd[1]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(is_enabled))
+            # A formula that was made without gradients holds no tensor that requires one.
+            stack.enter_context(torch.inference_mode(self._is_inference))
+            stack.enter_context(torch.set_grad_enabled(not self._is_inference))
             if hooks != _private.saved_tensor_hooks():
                 pack, unpack = hooks or (Tensor.detach, Tensor.detach)
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
@@ -83,12 +98,17 @@ class Scope:
             return forward(*args, **kwargs)
         before, self._is_in_head = self.needed_by, True
         try:
-            with _DeferProducts(self) if self.defers else contextlib.nullcontext():
+            with (
+                _sharding.with_torchs_linear(),
+                _DeferProducts(self) if self.defers else contextlib.nullcontext(),
+            ):
                 output = forward(*args, **kwargs)
         finally:
             self._is_in_head = False
         if isinstance(output, Pending) and not output.is_computed():
             self.needed_by = before  # What the head computed on its way was not its logits.
+        else:
+            self.note_need("a head that is no plain matrix product")
         if self.options and not self.has_logits:
             self.modes.enter_context(_ApplyOptions(self))
         self.has_logits = True
@@ -113,29 +133,20 @@ class Scope:
         """The result of an operation on pending logits, or None if it needs their values."""
         if function is F.cross_entropy:
             return self.torch_cross_entropy(*args, **kwargs)
-        if name == "register_hook" and getattr(args[1], "__module__", "").startswith(
-            "torch.distributed.fsdp"
-        ):
-            # FSDP does not look at the gradient. It wants to gather weights before they are used.
+        if name == "register_hook" and _sharding.is_gathering_hook(args[1]):
             self._backward_hooks.append(args[1])
             with _private.without_subclasses():
                 return function(*args, **kwargs)
-        return _steps.extend(name, function, args, kwargs)
+        result = steps.extend(name, function, args, kwargs)
+        return uses.reduce(name, function, args, kwargs) if result is None else result
 
-    def run(self, expression: Expression, function: Callable[[Expression], Tensor]) -> Tensor:
-        """FSDP may have freed the head's weights when its forward ended."""
-        local = (t.to_local() if isinstance(t, DTensor) else t for t in tensors_of(expression))
-        is_freed = any(t.numel() and not t.untyped_storage().nbytes() for t in local)
-        modules = self.head.modules() if is_freed and self.head is not None else ()
-        with contextlib.ExitStack() as stack:
-            for module in modules:
-                if isinstance(module, FSDPModule):
-                    module.unshard()
-                    stack.callback(module.reshard)
-            result = function(expression)
-        for hook in self._backward_hooks if result.requires_grad else ():
-            result.register_hook(hook)
-        return result
+    def run(self, expression: Expression, function: Callable[[], T]) -> T:
+        with _sharding.gathered(self.head, tensors_of(expression)):
+            result = function()
+        gather = functools.partial(
+            _sharding.gathering_on_the_way_back, self.head, self._backward_hooks
+        )
+        return _private.tree_map_only(Tensor, gather, result)  # type: ignore[no-any-return]
 
     def torch_cross_entropy(
         self,
@@ -146,36 +157,44 @@ class Scope:
         **options: Any,
     ) -> Tensor:
         options["reduction"] = legacy_reduction(size_average, reduce, options["reduction"])
-        return self.cross_entropy(input, target, options)
+        return self.loss("cross_entropy", input, target, options)  # type: ignore[no-any-return]
 
-    def cross_entropy(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
-        """Takes the keywords of `fused_xent.torch.cross_entropy`."""
-        is_own = self.is_own_loss(logits, target)
-        if is_own:
-            self.has_loss, options = True, options | self.options
-        axis = options.get("axis")
-        axis = min(1, logits.ndim - 1) if axis is None else axis
-        if isinstance(logits, Pending) and not (
-            logits.is_computed()
-            or axis % logits.ndim != logits.ndim - 1
-            or not is_own
-            or options.get("process_group") is not None
-            or needs_grad(options.get("weight"))
-        ):
-            return self._fused(logits, whole(target), options)
-        logits, target = (
-            t.compute("cross_entropy") if isinstance(t, Pending) else t for t in (logits, target)
-        )
-        return cross_entropy(logits, target, **options)
+    def loss(self, name: str, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Any:
+        """The function of `fused_xent.torch` that has this name."""
+        if name == "cross_entropy" and self.is_own_loss(logits, target):
+            self.has_loss = True
+            options = options | evaluation.on_device(self.options, logits.device)
+        if self.may_defer():
+            fuse: Any = _cross_entropy if name == "cross_entropy" else getattr(uses, name)
+            if (result := fuse(logits, target, options)) is not None:
+                return result
+        given = (t.compute(name) if isinstance(t, Pending) else t for t in (logits, target))
+        return getattr(losses, name)(*given, **options)
 
-    def _fused(self, logits: Pending, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        check_label_count(labels, logits)
-        labels, classes = labels.reshape(logits.shape[:-1]), logits.shape[-1]
-        options = {k: whole(v) for k, v in options.items() if k not in ("axis", "process_group")}
-        loss = self.run(logits.expression, lambda e: expression_loss(e, classes, labels, options))
-        if isinstance(logits, PendingDTensor):
-            return DTensor.from_local(loss, logits.device_mesh, [Replicate()])
-        return loss.to(logits.device)
+
+def _cross_entropy(logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor | None:
+    axis = min(1, logits.ndim - 1) if options.get("axis") is None else options["axis"]
+    if (
+        not isinstance(logits, Pending)
+        or logits.is_computed()
+        or axis not in (-1, logits.ndim - 1)
+        or not isinstance(target, Tensor)
+        or isinstance(target, Pending)
+        or options.get("process_group") is not None
+        or needs_grad(options.get("weight"))
+    ):
+        return None
+    target, shape = whole(target), logits.shape
+    if target.shape != shape:
+        check_label_count(target, logits)
+        target = target.reshape(shape[:-1])
+    elif any(isinstance(t, DTensor) for t in tensors_of(logits.expression)):
+        return None
+    options = {k: whole(v) for k, v in options.items() if k not in ("axis", "process_group")}
+    loss = logits.run(lambda: evaluation.cross_entropy(logits.expression, shape, target, options))
+    if isinstance(logits, PendingDTensor):
+        return DTensor.from_local(loss, logits.device_mesh, [Replicate()])
+    return loss.to(logits.device)
 
 
 def check_label_count(labels: Tensor, logits: Tensor) -> None:
@@ -194,13 +213,15 @@ class _DeferProducts(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = None
-        if not self._scope.is_in_own_autograd():
+        result, is_matmul = None, function.__name__ in ("matmul", "__matmul__") and not kwargs
+        if not (function is _private.linear or (is_matmul and args[1].ndim == 2)):
             pass
-        elif function is F.linear:
-            result = _steps.linear(self._scope, *args, **kwargs or {})
-        elif function.__name__ in ("matmul", "__matmul__") and not kwargs and args[1].ndim == 2:
-            result = _steps.linear(self._scope, args[0], args[1].T)
+        elif not self._scope.is_in_own_autograd():
+            self._scope.note_need("a head in a custom autograd function or a checkpoint")
+        elif is_matmul:
+            result = steps.linear(self._scope, args[0], args[1].T)
+        else:
+            result = steps.linear(self._scope, *args, **kwargs or {})
         return function(*args, **kwargs or {}) if result is None else result
 
 

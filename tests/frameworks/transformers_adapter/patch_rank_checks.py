@@ -1,6 +1,7 @@
 """A patched model on two ranks. Usage: patch_rank_checks.py STORE_FILE RANKS RANK"""
 
 import datetime
+import functools
 import itertools
 import sys
 import warnings
@@ -13,16 +14,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
 from fused_xent.torch._distributed.dtensor import whole
-from fused_xent.transformers import _expression_loss, patch
-from tiny_models import CLASSES, assert_same_step, batch, step, tiny
+from fused_xent.transformers import patch
+from fused_xent.transformers._lazy import evaluation
+from tiny_models import CLASSES, assert_same_step, batch, is_lazy, step, tiny
 
 store, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), ranks, rank)
 mesh = init_device_mesh("cpu", (ranks,))
 warnings.filterwarnings("error", ".* holds its logits")
-_expression_loss._CHUNK_BYTES = 5 * 4 * CLASSES
+evaluation._CHUNK_BYTES = 5 * 4 * CLASSES
 
 
 def as_accelerate_shards(model, **options):
@@ -80,16 +83,37 @@ def check(wrap, data, kind="llama", tolerance=1e-5, **changes):
     for first, second in itertools.permutations([wrap, patch]):
         model = second(first(tiny(kind, **changes)))
         output, got = run(model, data)
-        assert output.logits is None, wrap
+        assert (
+            is_lazy(output.logits) if wrap is DistributedDataParallel else output.logits is None
+        ), wrap
         assert_same_step(got, want, tolerance)
     with torch.no_grad():
         loss = patch(model, eval_logits=False).eval()(**data).loss
     torch.testing.assert_close(whole(loss), want[0][0], rtol=tolerance, atol=0)
 
 
+def check_own_loss(wrap, data):
+    """These kinds of DDP pass each output through an autograd function."""
+
+    def train(model):
+        for labels in data["labels"], None, data["labels"]:
+            model.zero_grad()
+            logits = model(data["input_ids"], labels=labels).logits
+            loss = logits.log_softmax(-1).gather(-1, data["input_ids"][..., None]).mean()
+            loss.backward()
+        return [loss, logits], [p.grad for p in model.parameters()]
+
+    got = train(wrap(patch(tiny("llama"), lazy_logits=True)))
+    assert is_lazy(got[0][1])
+    assert_same_step(got, train(wrap(tiny("llama"))))
+    assert_same_step(run(wrap(patch(tiny("llama"))), data)[1], run(wrap(tiny("llama")), data)[1])
+
+
 own, same = batch(rank, (2, 4 + 7 * rank)), batch()
-for wrap in torch.nn.parallel.DistributedDataParallel, freeing_the_head, freeing_a_lora_head:
+for wrap in DistributedDataParallel, freeing_the_head, freeing_a_lora_head:
     check(wrap, own)
+for keywords in {"find_unused_parameters": True}, {"static_graph": True}:
+    check_own_loss(functools.partial(DistributedDataParallel, **keywords), own)
 for tied in False, True:
     check(as_accelerate_shards, own, tie_word_embeddings=tied)
 check(in_bfloat16, own, tolerance=2e-2)

@@ -17,14 +17,15 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fused_xent.torch import cross_entropy
-from fused_xent.transformers import _expression_loss, causal_lm_loss, patch, unpatch
+from fused_xent.transformers import causal_lm_loss, patch, unpatch
+from fused_xent.transformers._lazy import evaluation
 from test_stored import each_format, load
-from tiny_models import CLASSES, assert_fused_step, assert_same_step, batch, step, tiny
+from tiny_models import CLASSES, assert_fused_step, assert_same_step, batch, is_lazy, step, tiny
 
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(_expression_loss, "_CHUNK_BYTES", 5 * 4 * CLASSES)
+    monkeypatch.setattr(evaluation, "_CHUNK_BYTES", 5 * 4 * CLASSES)
 
 
 @pytest.mark.parametrize(
@@ -45,12 +46,12 @@ def _small_chunks(monkeypatch):
 )
 @pytest.mark.parametrize("keywords", [{}, {"num_items_in_batch": 30, "return_dict": False}])
 def test_a_plain_head_trains_alike_in_three_products(kind, changes, keywords, monkeypatch):
-    monkeypatch.setattr(_expression_loss, "_in_chunks", None)
+    monkeypatch.setattr(evaluation, "in_chunks", None)
     model = tiny(kind, **changes)
     want = step(model, **keywords)
     got = step(patch(model), **keywords)
     assert_same_step(got, want)
-    assert got[0][2 if kind == "mixtral" else 1] is None if keywords else got[0].logits is None
+    assert is_lazy(got[0][2 if kind == "mixtral" else 1] if keywords else got[0].logits)
 
 
 class Custom(torch.nn.Module):
@@ -208,14 +209,14 @@ def test_evaluation_can_skip_the_logits_too():
         want = model(**batch())
         assert_close(patch(model)(**batch()).logits, want.logits)
         got = patch(model, eval_logits=False)(**batch())
-    assert got.logits is None
+    assert is_lazy(got.logits)
     assert_close(got.loss, want.loss)
 
 
 def test_labels_by_position_and_a_direct_call_of_forward():
     want, model = step(Custom())[0].loss, patch(Custom())
     for got in model(*batch().values()), model.forward(**batch()):
-        assert got.logits is None
+        assert is_lazy(got.logits)
         assert_close(got.loss, want)
 
 
@@ -241,7 +242,7 @@ def test_all_else_still_works(tmp_path):
     )
     model.resize_token_embeddings(60, mean_resizing=False)
     model.gradient_checkpointing_enable()
-    assert step(model)[0].logits is None
+    assert is_lazy(step(model)[0].logits)
 
 
 def test_copies_run_their_own_weights_and_keep_the_options():
@@ -286,7 +287,7 @@ def test_a_stored_model_can_be_patched_again_and_unpatched(folder):
     data = dict.fromkeys(["input_ids", "labels"], torch.tensor(then["tokens"]))
     assert patch(model, z_loss=1.0)(**data).loss > then["loss"] + 1
     output = unpatch(model)(**data)
-    assert output.logits is not None
+    assert type(output.logits) is torch.Tensor
     assert output.loss.item() == pytest.approx(then["loss"])
 
 

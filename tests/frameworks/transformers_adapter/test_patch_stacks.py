@@ -14,7 +14,7 @@ peft = pytest.importorskip("peft")
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 
 from fused_xent.transformers import patch, unpatch
-from tiny_models import assert_fused_step, assert_same_step, batch, step, tiny
+from tiny_models import assert_fused_step, assert_same_step, batch, is_lazy, step, tiny
 
 # The compiler looks at `.grad` after a graph break. It hides the warning, but not as an error.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
@@ -77,7 +77,7 @@ def test_wrappers(name, first):
     want, model = step(WRAPPERS[name](tiny("llama"))), stacked(WRAPPERS[name], first, tiny("llama"))
     for _ in range(2):
         assert_fused_step(model, want)
-    assert unpatch(model)(**batch()).logits is not None
+    assert type(unpatch(model)(**batch()).logits) is torch.Tensor
 
 
 @either_order
@@ -116,11 +116,11 @@ def test_a_compiled_model_follows_its_mode_and_its_options():
     torch.compiler.reset()
     compiled = torch.compile(model.eval(), backend="eager")
     plain = compiled(**data).loss
-    assert compiled.train()(**data).logits is None
+    assert is_lazy(compiled.train()(**data).logits)
     patch(model.eval(), z_loss=0.1)
     assert compiled(**data).loss > plain + 0.1
     patch(model, eval_logits=False)
-    assert compiled(**data).logits is None
+    assert is_lazy(compiled(**data).logits)
 
 
 @either_order
@@ -136,7 +136,7 @@ def test_mixed_precision_and_a_copy_of_it(first):
     assert_fused_step(clone, want, 2e-2)
     assert all(p.grad is None for p in model.parameters())
     assert_fused_step(accelerator.unwrap_model(clone, keep_fp32_wrapper=False), step(tiny("llama")))
-    assert step(unpatch(model))[0].logits is not None
+    assert type(step(unpatch(model))[0].logits) is torch.Tensor
 
 
 def test_a_copy_after_a_compiled_trainer_in_bfloat16(tmp_path):

@@ -207,3 +207,9 @@ def test_the_distillation_example_learns():
     distil = runpy.run_path(str(Path(__file__).parents[3] / "examples/distil_gpt2.py"))["distil"]
     losses = distil(steps=3, rows=1)
     assert losses[0] > losses[1] > losses[2] > 0
+
+
+def test_the_dpo_example_learns():
+    losses = runpy.run_path(str(Path(__file__).parents[3] / "examples/dpo_gpt2.py"))["align"](3)
+    assert losses[0] == pytest.approx(0.693147)
+    assert losses[0] > losses[1] > losses[2] > 0

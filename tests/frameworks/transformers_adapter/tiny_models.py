@@ -4,6 +4,8 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+from fused_xent.transformers._lazy.tensor import Pending
+
 CLASSES = 50
 SHARED = {"vocab_size": CLASSES, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = SHARED | {
@@ -66,7 +68,16 @@ def assert_same_step(got, want, tolerance=1e-5):
         assert (ours - theirs).norm() <= tolerance * (theirs.norm() + floor)
 
 
+def is_skipped(logits):
+    """They are None where the head's weights are not at hand after the forward pass."""
+    return logits is None or is_lazy(logits)
+
+
+def is_lazy(logits):
+    return isinstance(logits, Pending) and not logits.is_computed()
+
+
 def assert_fused_step(model, want, tolerance=1e-5, data=None, **keywords):
     got = step(model, data, **keywords)
     assert_same_step(got, want, tolerance)
-    assert got[0].logits is None
+    assert is_skipped(got[0].logits)

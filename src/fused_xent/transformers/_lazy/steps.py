@@ -1,21 +1,30 @@
 """The operations that extend a formula of logits. Each returns None for a case that it cannot."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, Final
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fused_xent.torch._tensors import is_concrete
-from fused_xent.transformers._expression import Expression, Linear, Rows, Step, rebuild, tensors_of
-from fused_xent.transformers._pending import ForwardPass, Pending, PendingDTensor, distribute
+from fused_xent.torch import _private
+from fused_xent.torch._tensors import PLAIN, is_concrete
+from fused_xent.transformers._lazy.expression import (
+    Expression,
+    Linear,
+    Rows,
+    Step,
+    rebuild,
+    tensors_of,
+)
+from fused_xent.transformers._lazy.tensor import ForwardPass, Pending, PendingDTensor, distribute
+from fused_xent.transformers._lazy.watch import Watch
 
 _ARITHMETIC: Final = {
     *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg"),
-    *("tanh", "sigmoid", "clamp", "clip", "clone"),
+    *("tanh", "sigmoid", "clamp", "clip", "clone", "masked_fill"),
 }
 _CASTS: Final = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
 _RESHAPES: Final = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
@@ -46,6 +55,8 @@ def linear(
             return None
         operands = [t.to_local() for t in operands]  # type: ignore[attr-defined]
     is_plain = all(is_concrete(t) and t.is_floating_point() and not t.is_nested for t in operands)
+    if type(operands[1]) not in PLAIN:
+        scope.note_need(f"a head whose weight is a {type(operands[1]).__name__}")
     if (
         not is_plain
         or x.ndim < 2
@@ -54,12 +65,15 @@ def linear(
     ):
         return None
     # No rows of it show the result's type, and raise what the whole would.
-    dtype = F.linear(operands[0].new_empty(0, x.shape[-1]), *(t[:1] for t in operands[1:])).dtype
+    dtype = _private.linear(
+        operands[0].new_empty(0, x.shape[-1]), *(t[:1] for t in operands[1:])
+    ).dtype
     expression = Linear(
         Rows(operands[0].clone()),
         weight.view_as(weight),
         bias if bias is None else bias.clone(),
         dtype,
+        Watch(weight),
     )
     pending = Pending.make(
         expression, scope, _meta((*x.shape[:-1], len(weight)), dtype), operands[0].device
@@ -67,14 +81,14 @@ def linear(
     return pending if mesh is None else distribute(pending, mesh, [Shard(x.ndim - 1)])
 
 
-def extend(name: str, function: Callable[..., Tensor], args: Any, kwargs: Any) -> Pending | None:
+def extend(name: str, function: Callable[..., Tensor], args: Any, kwargs: Any) -> Any:
     first = args[0] if args else None
     if isinstance(first, PendingDTensor):
         # Steps with numbers alone mean the same on the whole logits.
         if any(isinstance(a, Tensor) for a in (*args[1:], *kwargs.values())):
             return None
         whole = extend(name, function, (first.whole, *args[1:]), kwargs)
-        if whole is None:
+        if not isinstance(whole, Pending):
             return None
         placements = [Shard(whole.ndim - 1) if p.is_shard() else p for p in first.placements]
         is_by_class = all(
@@ -91,6 +105,16 @@ def extend(name: str, function: Callable[..., Tensor], args: Any, kwargs: Any) -
         return _select(first, args[1])
     if any(isinstance(a, Pending) for a in args[1:]):
         return None
+    if name == "detach":
+        with torch.no_grad():
+            return _view(first, first.expression, _meta_like(first), Tensor.detach)
+    if name == "exp":
+        return _widened_step(first, torch.exp)
+    if name in ("softmax", "log_softmax") and (rest := after_class_axis(args, kwargs)):
+        sample = function(_no_rows(first), -1, *rest[0], **rest[1])
+        return _widened_step(first, getattr(torch, name), -1, dtype=sample.dtype)
+    if name in ("unbind", "chunk", "split") and first.ndim > 1:
+        return _split(first, name, *args[1:], **kwargs)
     if name in _CASTS:
         return _cast(first, lambda t: function(t, *args[1:], **kwargs))
     return (
@@ -100,6 +124,48 @@ def extend(name: str, function: Callable[..., Tensor], args: Any, kwargs: Any) -
 
 def _no_rows(pending: Pending) -> Tensor:
     return torch.empty(0, pending.shape[-1], dtype=pending.dtype, device=pending.device)
+
+
+def after_class_axis(args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """A call's further arguments and keywords, if its `dim` is the axis of the classes."""
+    keywords = dict(kwargs)
+    axis = args[1] if args[1:] else keywords.pop("dim", keywords.pop("axis", None))
+    is_last = type(axis) is int and axis in (-1, args[0].ndim - 1) and "out" not in keywords
+    return (args[2:], keywords) if is_last else None
+
+
+def sampled(source: Pending, function: Callable[[Tensor], Any]) -> tuple[Any, Pending]:
+    """The result for no rows, and the logits in its type, which autocast or `dtype=` may widen."""
+    sample = function(_no_rows(source))
+    is_float = isinstance(sample, Tensor) and sample.is_floating_point()
+    widened = _cast(source, lambda t: t.to(sample.dtype)) if is_float else None
+    return sample, source if widened is None else widened
+
+
+def _widened_step(
+    source: Pending, function: Callable[..., Tensor], *arguments: object, **keywords: object
+) -> Pending:
+    sample, source = sampled(source, lambda t: function(t, *arguments, **keywords))
+    return _derive(source, Step(function, (source.expression, *arguments), {}), sample)
+
+
+def _view(
+    source: Pending, expression: Expression, meta: Tensor, take: Callable[[Tensor], Tensor]
+) -> Pending:
+    pending = Pending.make(expression, source.scope, meta, source.device)
+    pending.view_of = source, take
+    return pending
+
+
+def _split(source: Pending, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Parts along the first axis, as the rows of a batch or a pair's two halves are taken."""
+    parts = getattr(_meta_like(source), name)(*args, **kwargs)
+    if kwargs.get("dim", args[name != "unbind"] if args[name != "unbind" :] else 0) != 0:
+        return None
+    if name == "unbind":
+        return tuple(_select(source, row) for row in range(len(parts)))
+    ends = itertools.accumulate(map(len, parts), initial=0)
+    return tuple(_select(source, slice(*pair)) for pair in itertools.pairwise(ends))
 
 
 def _derive(source: Pending, expression: Expression, sample: Tensor) -> Pending:
@@ -149,10 +215,9 @@ def _reshape(source: Pending, reshape: Callable[[Tensor], Tensor]) -> Pending | 
     if after.shape[-1:] != before.shape[-1:] or after.dtype != before.dtype:
         return None
     expression = rebuild(source.expression, lambda t: t.reshape(*after.shape[:-1], t.shape[-1]))
-    pending = Pending.make(expression, source.scope, after, source.device)
     if after.untyped_storage() is before.untyped_storage():
-        pending.view_of = source, reshape
-    return pending
+        return _view(source, expression, after, reshape)
+    return Pending.make(expression, source.scope, after, source.device)
 
 
 def _select(source: Pending, index: Any) -> Pending | None:
@@ -181,6 +246,4 @@ def _select(source: Pending, index: Any) -> Pending | None:
         batch_shape = tensors_of(expression, rows_only=True)[0].shape[:-1]
         shape = *batch_shape, len(range(source.shape[-1])[of_classes])
         return Pending.make(expression, source.scope, _meta(shape, source.dtype), source.device)
-    pending = Pending.make(expression, source.scope, _meta_like(source)[key], source.device)
-    pending.view_of = source, operator.itemgetter(key)
-    return pending
+    return _view(source, expression, _meta_like(source)[key], operator.itemgetter(key))

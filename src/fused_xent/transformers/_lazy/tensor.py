@@ -1,14 +1,15 @@
 """Logits that are not computed until something needs their values.
 
 A `Pending` is a tensor with a shape, a type and a device, and a formula in place of memory. A step
-that treats each row by itself extends the formula, and a cross-entropy evaluates it in chunks. Any
-other operation computes the logits and runs on those, so the result is never changed.
+that treats each row by itself extends the formula, and one that reduces each row evaluates it in
+chunks. Any other operation computes the logits and runs on those, so the result is never changed.
 """
 
 import functools
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Final, Protocol, Self
+from typing import Any, Final, Protocol, Self, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,14 +18,20 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from fused_xent.torch import _private
 from fused_xent.torch._autograd.derived import gradients_of
-from fused_xent.transformers._expression import (
+from fused_xent.transformers._lazy.expression import (
     Expression,
     evaluate,
     rebuild,
     tensors_of,
+    watches_of,
     with_tensors,
 )
 
+T = TypeVar("T")
+
+# These autograd functions copy their input and leave its gradient alone, so it can stay lazy.
+_DDP_SINK: Final = "_DDPSink.forward"
+_DEEPSPEED_HOOK: Final = "PreBackwardFunctionForModule.forward"
 _METADATA: Final = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"),
     *("dtype", "element_size", "itemsize", "is_floating_point", "is_complex"),
@@ -37,50 +44,90 @@ class ForwardPass(Protocol):
     """What pending logits need of the forward pass that made them."""
 
     pendings: "WeakValueDictionary[int, Pending]"
-    needed_by: str | None
 
-    def is_in_own_autograd(self) -> bool: ...
+    def may_defer(self) -> bool: ...
     def own_autograd(self) -> AbstractContextManager[None]: ...
+    def note_need(self, cause: str | None) -> None: ...
     def record(self, name: str, function: Any, args: Any, kwargs: Any) -> Any: ...
-    def run(self, expression: Expression, function: Callable[[Expression], Tensor]) -> Tensor: ...
-    def cross_entropy(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor: ...
+    def run(self, expression: Expression, function: Callable[[], T]) -> T: ...
+    def loss(self, name: str, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Any: ...
+
+
+def _is_called_by(name: str) -> bool:
+    return any(name in frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+
+
+def _cause(operation: str) -> str:
+    if not _private.is_in_function() and _private.saved_tensor_hooks() is None:
+        return operation
+    if _is_called_by("BackwardHook."):
+        return "a module's backward hook"
+    return f"{operation} in a custom autograd function or a checkpoint"
 
 
 class Pending(Tensor):
-    expression: Expression
+    _expression: Expression
     scope: ForwardPass
     # A view knows its base and how to take itself from it, so that edits in place reach both.
     view_of: "tuple[Pending, Callable[[Tensor], Tensor]] | None" = None
     value: Tensor | None = None
+    _is_from_ddp = False
 
     @classmethod
     def make(
         cls, expression: Expression, scope: ForwardPass, meta: Tensor, device: torch.device
     ) -> Self:
         """`meta` has the logits' shape, strides and type."""
+        if not torch.is_grad_enabled() and any(t.requires_grad for t in tensors_of(expression)):
+            expression = rebuild(expression, Tensor.detach, Tensor.detach)
         blank = functools.partial(_private.without_memory, cls, meta, device)
         pending: Self = _Origin.apply(expression, blank, *tensors_of(expression))  # type: ignore[no-untyped-call]
-        pending.expression, pending.scope = expression, scope
-        scope.pendings[id(pending)] = pending
-        return pending
+        return pending._fill(expression, scope)
+
+    def _fill(self, expression: Expression, scope: ForwardPass) -> Self:
+        self._expression, self.scope = expression, scope
+        scope.pendings[id(self)] = self
+        return self
+
+    @property
+    def expression(self) -> Expression:
+        if self._is_from_ddp:  # Its autograd function must run in each backward pass.
+            self._is_from_ddp = False
+            with torch.inference_mode(False), torch.enable_grad():
+                self._expression = rebuild(self._expression, lambda t: _After.apply(t, self))  # type: ignore[no-untyped-call]
+        return self._expression
 
     def is_computed(self) -> bool:
         return self.value is not None or (
             self.view_of is not None and self.view_of[0].is_computed()
         )
 
+    def run(self, function: Callable[[], T]) -> T:
+        """Call something that evaluates the formula, while its weights are at hand."""
+        for watch in watches_of(self.expression):
+            watch.check()
+        return self.scope.run(self.expression, function)
+
     def compute(self, operation: str | None) -> Tensor:
         """`operation` is what needs the values, for the warning."""
         if self.value is None:
+            cause = None if operation is None else _cause(operation)
             with self.scope.own_autograd():
-                if self.view_of is not None:
-                    self.value = self.view_of[1](self.view_of[0].compute(operation))
-                else:
-                    self.scope.needed_by = self.scope.needed_by or operation
-                    self.value = self.scope.run(self.expression, evaluate)
+                self.value = self._compute(cause)
         # A custom function would give a tensor that it returns a new history.
         is_exposed = not torch.is_grad_enabled() and operation not in _METADATA
         return self.value.detach() if is_exposed else self.value
+
+    def _compute(self, cause: str | None) -> Tensor:
+        if self.view_of is None:
+            value: Tensor = self.run(lambda: evaluate(self.expression))
+            self.scope.note_need(cause)
+            return value
+        base, take = self.view_of
+        if base.value is None:
+            base.value = base._compute(cause)
+        with _private.without_subclasses():
+            return take(base.value if self.requires_grad else base.value.detach())
 
     @classmethod
     @torch.compiler.disable
@@ -95,7 +142,13 @@ class Pending(Tensor):
         if not pendings or (is_lazy and name in _METADATA):
             with _private.without_subclasses():
                 return function(*args, **kwargs)
-        if is_lazy and pendings[0].scope.is_in_own_autograd():
+        if is_lazy and name in ("clone", "detach") and _private.is_in_function():
+            source, is_from_ddp = pendings[0], _is_called_by(_DDP_SINK)
+            if type(source) is Pending and (is_from_ddp or _is_called_by(_DEEPSPEED_HOOK)):
+                copy = _private.without_memory(Pending, source, source.device)
+                copy._is_from_ddp = is_from_ddp
+                return copy._fill(source.expression, source.scope)
+        if is_lazy and pendings[0].scope.may_defer():
             result = pendings[0].scope.record(name, function, args, kwargs)
             if result is not None:
                 return result
@@ -111,16 +164,19 @@ class Pending(Tensor):
         def values(pending: Pending) -> Tensor:
             if pending.is_computed():
                 return pending.compute(None).detach()
-            pending.scope.needed_by = pending.scope.needed_by or function.__name__
-            return pending.scope.run(
-                rebuild(pending.expression, Tensor.detach, Tensor.detach), evaluate
-            )
+            pending.scope.note_need(function.__name__)
+            detached = rebuild(pending.expression, Tensor.detach, Tensor.detach)
+            return pending.run(lambda: evaluate(detached))  # type: ignore[no-any-return]
 
         args, kwargs = _private.tree_map_only(Pending, values, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    def __fused_cross_entropy__(self, target: Tensor, options: dict[str, Any]) -> Tensor:
-        return self.scope.cross_entropy(self, target, options)
+    @torch.compiler.disable
+    def __fused_loss__(
+        self, name: str, logits: Tensor, target: Tensor, options: dict[str, Any]
+    ) -> Any:
+        """A function of `fused_xent.torch`, of which these logits are an argument."""
+        return self.scope.loss(name, logits, target, options)
 
 
 class _Origin(torch.autograd.Function):
@@ -131,15 +187,30 @@ class _Origin(torch.autograd.Function):
         ctx: Any, expression: Expression, blank: Callable[[], Tensor], *_: Tensor
     ) -> Tensor:
         ctx.expression = expression
+        ctx.set_materialize_grads(False)
         return blank()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         def logits(*tensors: Tensor) -> list[Tensor]:
+            for watch in watches_of(ctx.expression):
+                watch.check()
             return [evaluate(with_tensors(ctx.expression, tensors))]
 
         needs = ctx.needs_input_grad[2:]
         return None, None, *gradients_of(logits, tensors_of(ctx.expression), needs, [upstream])
+
+
+class _After(torch.autograd.Function):
+    """The first tensor, whose backward pass also reaches the second, with no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, _: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
 
 
 class PendingDTensor(Pending):

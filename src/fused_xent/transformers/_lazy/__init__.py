@@ -1,0 +1,1 @@
+"""Logits that are a formula until something needs their values."""
