@@ -1,3 +1,4 @@
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +14,14 @@ pytest.importorskip("torch")
         ("torch_adapter/rank_checks.py", 2),
         ("torch_adapter/rank_checks.py", 3),
         ("transformers_adapter/patch_rank_checks.py", 2),
+        ("transformers_adapter/deepspeed_rank_checks.py", 2),
     ],
 )
 def test_on_gloo_ranks(script, ranks, tmp_path, monkeypatch):
-    if "patch" in script:
+    if "transformers" in script:
         pytest.importorskip("peft")
+    if "deepspeed" in script and importlib.util.find_spec("deepspeed") is None:
+        pytest.skip("DeepSpeed is not installed")  # Importing it would change this process.
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command = [

@@ -67,6 +67,8 @@ USES = {
     ),
     "sum": lambda x: (-F.log_softmax(x.float(), dim=-1)).sum(dim=-1, keepdim=True),
     "entropy": entropy,
+    "entropy of a softmax": lambda x: ((z := x.float()).log_softmax(-1) * z.softmax(-1)).sum(-1),
+    "mean logit": lambda x: ((z := x.float()).softmax(-1) * z).sum(-1),
     "logsumexp": row_by_row,
     "max": lambda x: x.float().max(-1).values * x.argmax(dim=-1),
     "halves": lambda x: x.chunk(2)[1].float().masked_fill(WEIGHT > 1.9, -1e4).logsumexp(-1, True),

@@ -1,5 +1,6 @@
 """The operations that reduce each row of lazy logits. Each returns None where it cannot."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, Final
@@ -40,6 +41,19 @@ def _under_log_softmax(expression: object) -> tuple[Expression, int] | None:
     return below[0], -below[1] if name == "neg" else below[1]
 
 
+def _under_p_log_p(expression: Expression) -> Expression | None:
+    """Return z, if this is softmax(z) * log_softmax(z)."""
+    if not isinstance(expression, Step) or expression.function.__name__.strip("_") != "mul":
+        return None
+    for p, log_p in itertools.permutations(expression.arguments, 2):
+        if isinstance(p, Step) and isinstance(log_p, Step) and log_p.function is torch.log_softmax:
+            logits: Any = log_p.arguments[0]
+            source = {torch.exp: log_p, torch.softmax: logits}.get(p.function)
+            if p.arguments[0] is source:
+                return logits  # type: ignore[no-any-return]
+    return None
+
+
 def reduce(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     source = args[0] if args else None
     if not isinstance(source, Pending) or not _is_local(source):
@@ -58,18 +72,27 @@ def reduce(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> A
         return function(logits, -1, *rest[0], **rest[1])
 
     sample, source = steps.sampled(source, of_rows)
-    log_p, shape = _under_log_softmax(source.expression), source.shape
-    if name == "sum" and log_p is not None:
-        # The cross-entropy with a uniform target is the mean of -log p.
-        options = {"label_smoothing": 1.0, "reduction": "none", "ignore_index": -100}
-        labels = torch.zeros(shape[:-1], dtype=torch.int64, device=source.device)
-        means = source.run(lambda: evaluation.cross_entropy(log_p[0], shape, labels, options))
-        sums = means * (-log_p[1] * shape[-1])
+    shape = source.shape
+    if name == "sum" and (sums := _sum_by_kernel(source)) is not None:
         return sums.reshape((*shape[:-1], *sample.shape[1:])).to(sample)
     results = source.run(
         lambda: evaluation.in_chunks(Step(of_rows, (source.expression,), {}), shape)
     )
     return results[0] if isinstance(sample, Tensor) else type(sample)(results)
+
+
+def _sum_by_kernel(source: Pending) -> Tensor | None:
+    """The sum of log p is a cross-entropy with a uniform target, and that of p log p an entropy."""
+    shape = source.shape
+    labels = torch.zeros(shape[:-1], dtype=torch.int64, device=source.device)
+    if log_p := _under_log_softmax(source.expression):
+        options = {"label_smoothing": 1.0, "reduction": "none", "ignore_index": -100}
+        means = source.run(lambda: evaluation.cross_entropy(log_p[0], shape, labels, options))
+        return means * (-log_p[1] * shape[-1])
+    if (logits := _under_p_log_p(source.expression)) is None:
+        return None
+    options = {"return_entropy": True}
+    return -source.run(lambda: evaluation.token_log_probs(logits, shape, labels, options))[1]  # type: ignore[no-any-return]
 
 
 def _gather(source: Pending, index: Tensor, **others: Any) -> Tensor | None:
