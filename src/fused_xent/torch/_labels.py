@@ -69,7 +69,9 @@ def _weigh_rows(
     return (
         given,
         None,
-        torch.ones_like(target.select(axes.axis, 0) if given is None else given, dtype=wide),
+        torch.ones_like(
+            target.movedim(axes.axis, -1)[..., 0] if given is None else given, dtype=wide
+        ),
     )
 
 

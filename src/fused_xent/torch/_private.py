@@ -93,7 +93,8 @@ def is_in_forward_mode() -> bool:
 
 def is_recorded() -> bool:
     """Whether the program will run with other shapes, and other tensors that require grad."""
-    return torch.compiler.is_exporting() or is_jit_tracing()
+    # The compiler of torch 2.9 takes `is_exporting()` for true.
+    return torch.compiler._is_exporting_flag or is_jit_tracing()
 
 
 def with_memory(upstream: Tensor) -> Tensor:
@@ -148,6 +149,15 @@ def saved_tensor_hooks() -> Any:
 def is_in_function() -> bool:
     """Whether this is the forward pass of a custom autograd function, and no mere `no_grad`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: Tensor) -> int:
+    """It counts the edits in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_managed(module: torch.nn.Module) -> bool:

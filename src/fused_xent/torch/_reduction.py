@@ -55,6 +55,9 @@ def reduce_rows(losses: Tensor, rows: Scan, targets: Targets, call: Call) -> Ten
         # A finite loss is the derivative with respect to its weight, even if that is 0.
         is_left_out = is_empty | (is_left_out & ~losses.isfinite())
         is_left_out = is_left_out if rows.is_ignored is None else is_left_out | rows.is_ignored
+    if weights is not None and _private.is_recorded():
+        # Most such weights are masks, whose rows must get no gradient from an infinite one.
+        losses = torch.where(rows.row_weight == 0, losses.detach(), losses)
     weighted = (rows.row_weight * losses.masked_fill(is_left_out, 0)).masked_fill(is_left_out, 0)
     if call.reduction.per_row:
         return weighted

@@ -17,9 +17,9 @@ from torch.nn import Module
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.torch import _private
 from fused_xent.torch._arguments import read_reals
-from fused_xent.transformers import _sharding, _wrapper
+from fused_xent.transformers import _wrapper
 from fused_xent.transformers._lazy.expression import watches_of
-from fused_xent.transformers._lazy.tensor import Pending
+from fused_xent.transformers._lazy.tensor import Pending, is_called_by
 from fused_xent.transformers._scope import Scope, current
 
 Model = TypeVar("Model", bound=Module)
@@ -180,7 +180,7 @@ def _applies(model: Module, args: Any, kwargs: Any) -> bool:
         return model.training or not settings.eval_logits or settings.has_options()
     if not settings.lazy_logits:
         return False
-    # Generation needs its few logits at once.
+    # Generation needs its few logits at once. These signs of it spare a compiled one a graph break.
     kept = kwargs.get("logits_to_keep")
     is_generating = kwargs.get("past_key_values") is not None or (type(kept) is int and kept == 1)
     return torch.is_grad_enabled() or not is_generating
@@ -214,13 +214,11 @@ def _open(model: Any, args: Any, kwargs: Any) -> Scope | None:
     if current.scope is not None and current.scope.model_id == id(model):  # It is wrapped twice.
         return None
     settings = vars(model).setdefault(_SETTINGS, _Settings())
-    warn, has_labels = (
-        functools.partial(settings.warn, type(model).__name__),
-        _has_labels(model, args, kwargs),
-    )
+    warn = functools.partial(settings.warn, type(model).__name__)
+    has_labels = _has_labels(model, args, kwargs)
     defers = not has_labels or model.training or not settings.eval_logits
     scope = Scope(model, settings.options() if has_labels else {}, defers, warn)
-    if not has_labels and (scope.head is None or not _sharding.stays_at_hand(scope.head)):
+    if not has_labels and (is_called_by("GenerationMixin.") or not scope.can_outlive_forward()):
         return None
     if scope.head is not None:
         _wrapper.wrap(scope.head, _head_forward)
@@ -244,17 +242,21 @@ def _close(model: Module, scope: Scope, outputs: list[Any], looks_for_kept: bool
             "without options"
         )
     inner, scope.pendings = scope.pendings, type(scope.pendings)()
-    stays_lazy = scope.head is not None and _sharding.stays_at_hand(scope.head)
+    stays_lazy = scope.can_outlive_forward()
 
     def for_caller(pending: Pending) -> Tensor | None:
         if scope.needed_by is not None or not (stays_lazy or scope.has_loss):
             return pending.compute("a loss that is not a cross_entropy of its output embeddings")
         if not stays_lazy:
             return None
+        if type(pending) is not Pending:
+            return pending.compute("returning them transposed")
         for watch in watches_of(pending.expression):
             watch.start()
         # This is a new tensor, so that only those that something else has kept stay alive.
-        return Pending.make(pending.expression, scope, pending, pending.device)
+        fresh = Pending.make(pending.expression, scope, pending, pending.device)
+        fresh.is_bypassed = pending.is_bypassed
+        return fresh
 
     output = _replace_pending(outputs.pop(), for_caller)
     if looks_for_kept and inner and not settings.has_warned:

@@ -25,7 +25,7 @@ from fused_xent.torch._tensors import needs_grad
 from fused_xent.transformers import _sharding
 from fused_xent.transformers._lazy import evaluation, steps, uses
 from fused_xent.transformers._lazy.expression import Expression, tensors_of
-from fused_xent.transformers._lazy.tensor import Pending, PendingDTensor
+from fused_xent.transformers._lazy.tensor import Pending, PendingDTensor, Transposed
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Scope:
         self.needed_by: str | None = None
         self._backward_hooks: list[Callable[[Tensor], Tensor]] = []
         self._autograd = torch.is_grad_enabled(), _private.saved_tensor_hooks()
-        self._is_in_head, self._is_inference = False, torch.is_inference_mode_enabled()
+        self._is_in_head, self._is_in_function = False, _private.is_in_function()
         # The computed logits, and all that is made of them.
         self._derived: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -70,8 +70,15 @@ class Scope:
 
     def may_defer(self) -> bool:
         """As `is_in_own_autograd`, but in any grad mode, and after the forward pass too."""
-        is_foreign = _private.is_in_function() or _private.is_transformed()
+        is_foreign = _private.is_in_function() != self._is_in_function or _private.is_transformed()
         return not is_foreign and self._autograd[1] == _private.saved_tensor_hooks()
+
+    def can_outlive_forward(self) -> bool:
+        """A checkpoint around the model replays its forward pass, and nothing that comes later."""
+        is_checkpointed = (
+            self._is_in_function or _private.is_in_backward() or self._autograd[1] is not None
+        )
+        return not is_checkpointed and self.head is not None and _sharding.stays_at_hand(self.head)
 
     def note_need(self, cause: str | None) -> None:
         if self.is_open:
@@ -85,8 +92,8 @@ class Scope:
         hooks = self._autograd[1]
         with contextlib.ExitStack() as stack:
             # A formula that was made without gradients holds no tensor that requires one.
-            stack.enter_context(torch.inference_mode(self._is_inference))
-            stack.enter_context(torch.set_grad_enabled(not self._is_inference))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
             if hooks != _private.saved_tensor_hooks():
                 pack, unpack = hooks or (Tensor.detach, Tensor.detach)
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
@@ -137,8 +144,11 @@ class Scope:
             self._backward_hooks.append(args[1])
             with _private.without_subclasses():
                 return function(*args, **kwargs)
+        if any(isinstance(t, Transposed) for t in args):
+            return None
         result = steps.extend(name, function, args, kwargs)
-        return uses.reduce(name, function, args, kwargs) if result is None else result
+        result = uses.reduce(name, function, args, kwargs) if result is None else result
+        return _bypassing(args, result)
 
     def run(self, expression: Expression, function: Callable[[], T]) -> T:
         with _sharding.gathered(self.head, tensors_of(expression)):
@@ -167,13 +177,28 @@ class Scope:
         if self.may_defer():
             fuse: Any = _cross_entropy if name == "cross_entropy" else getattr(uses, name)
             if (result := fuse(logits, target, options)) is not None:
-                return result
+                return _bypassing((logits, target), result)
         given = (t.compute(name) if isinstance(t, Pending) else t for t in (logits, target))
         return getattr(losses, name)(*given, **options)
 
 
+def _bypassing(operands: Any, result: T) -> T:
+    """A view is computed from its base, but any other result goes by the formula alone."""
+    results = (t for t in _private.tree_leaves(result) if isinstance(t, Tensor))
+    if any(t.requires_grad and getattr(t, "view_of", None) is None for t in results):
+        for operand in operands:
+            if isinstance(operand, Pending) and operand is not result:
+                operand.note_bypass()
+    return result
+
+
 def _cross_entropy(logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor | None:
     axis = min(1, logits.ndim - 1) if options.get("axis") is None else options["axis"]
+    if isinstance(logits, Transposed):
+        assert logits.view_of is not None
+        if axis != 1 or getattr(target, "shape", None) != logits.view_of[0].shape[:-1]:
+            return None
+        logits, axis = logits.view_of[0], -1
     if (
         not isinstance(logits, Pending)
         or logits.is_computed()

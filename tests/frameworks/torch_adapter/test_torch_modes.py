@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 
 import pytest
 
@@ -86,6 +87,11 @@ def compiled(f, upstream):
     return backward(torch.compile(f, backend="aot_eager", fullgraph=True), upstream)
 
 
+def traced(f, upstream):
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        return backward(torch.jit.trace(lambda x: f(x), X), upstream)
+
+
 def transformed(f, upstream):
     return torch.func.grad(lambda x: (f(x) * upstream).sum())
 
@@ -122,6 +128,7 @@ MODES = {
         lambda x: torch.func.vmap(f)(x[None])[0], upstream
     )(X),
     "compiled": compiled,
+    "traced": traced,
     "checkpoint": functools.partial(checkpointed, use_reentrant=False),
     "reentrant checkpoint": functools.partial(checkpointed, use_reentrant=True),
     "selective checkpoint": functools.partial(

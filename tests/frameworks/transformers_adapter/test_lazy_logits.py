@@ -12,6 +12,7 @@ peft = pytest.importorskip("peft")
 
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_xent.torch as ours
@@ -56,6 +57,9 @@ def with_a_constant_part(logits):
 
 USES = {
     "cross_entropy": weighted_cross_entropy,
+    "classes first": lambda x: F.cross_entropy(x.float().transpose(1, 2), LABELS),
+    "a prior": lambda x: (x.float() + 100 + WEIGHT).log_softmax(-1).gather(-1, TOKENS[..., None]),
+    "listed rows": lambda x: x.cpu()[torch.tensor(1), [0, 4]].float().pow(2).sum(dim=[-1]),
     "soft targets": lambda x: F.cross_entropy(x[0].float(), WEIGHT.expand(9, -1) / 50),
     "a mask": lambda x: F.cross_entropy(x[:, :-1][MASK].float(), TOKENS[:, 1:][MASK]),
     "gather": lambda x: torch.gather(x[:, :-1].float().log_softmax(-1), dim=2, index=INDEX),
@@ -204,6 +208,83 @@ def test_any_other_use_computes_them_with_one_warning():
     assert_same_step(step_of(use, model), want)
 
 
+def edited_then_checkpointed(logits):
+    view = logits[:, :-1]
+    logits.div_(2)
+    logits[:, 0] = 0
+    return sum(checkpoint(USES["sum"], t, use_reentrant=True).sum() for t in (logits, view))
+
+
+def hooked(logits):
+    logits.register_hook(lambda grad: 3 * grad)
+    return (
+        USES["gather"](logits / 2) + checkpoint(USES["gather"], logits, use_reentrant=True)
+    ).sum()
+
+
+@pytest.mark.filterwarnings("ignore:.* holds its logits")
+@pytest.mark.parametrize("use", [edited_then_checkpointed, hooked])
+def test_computed_logits_keep_their_history(use):
+    def run(model):
+        loss = use(model(TOKENS).logits)
+        loss.backward()
+        return [loss], [p.grad for p in model.parameters()]
+
+    assert_same_step(run(patch(tiny("llama"), lazy_logits=True)), run(tiny("llama")))
+
+
+@pytest.mark.filterwarnings("ignore:.* holds its logits")
+def test_a_gradient_that_would_be_wrong_is_refused():
+    model = patch(tiny("llama"), lazy_logits=True)
+    with pytest.raises(RuntimeError, match="retain_grad would miss the gradient of an earlier use"):
+        model(**batch()).logits.retain_grad()
+    logits = model(TOKENS).logits
+    logits.transpose(0, 1).mul_(2)
+    with pytest.raises(RuntimeError, match="edited in place through a view"):
+        checkpoint(USES["sum"], logits, use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:.* holds its logits")
+@pytest.mark.parametrize(
+    "use", [lambda s, t: (t - s).square(), lambda s, t: (t.softmax(-1) * s.log_softmax(-1)).sum(-1)]
+)
+def test_a_teacher_from_inference_mode(use):
+    def run(model):
+        with torch.inference_mode():
+            teacher = model(TOKENS.flip(0)).logits
+        return step_of(lambda student: use(student, teacher), model)
+
+    assert_same_step(run(patch(tiny("llama"), lazy_logits=True)), run(tiny("llama")))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_model(reentrant):
+    def run(model):
+        def outputs(embedded):
+            loss = model(inputs_embeds=embedded, labels=LABELS, use_cache=False).loss
+            return loss, model(inputs_embeds=embedded, use_cache=False).logits
+
+        loss, logits = checkpoint(
+            outputs, model.model.embed_tokens(TOKENS), use_reentrant=reentrant
+        )
+        (loss + USES["gather"](logits).sum()).backward()
+        return [loss], [p.grad for p in model.parameters()]
+
+    assert_same_step(run(patch(tiny("llama"), lazy_logits=True)), run(tiny("llama")))
+
+
+def test_types_bounds_and_printing():
+    logits, first = patch(tiny("llama"))(**batch()).logits, torch.tensor(2)
+    assert F.cross_entropy(logits[0].double(), LABELS[0]).dtype == torch.float64
+    with torch.autocast("cpu"):
+        assert F.nll_loss(logits[0].bfloat16().log_softmax(-1), LABELS[0]).dtype == torch.float32
+    part = logits[:, first:4]
+    first -= 1
+    assert repr(part) == "<lazy logits of shape (2, 2, 50), torch.float32, on cpu>"
+    with pytest.warns(RuntimeWarning, match="because of topk"):
+        assert part.topk(3).values.shape == (2, 2, 3)
+
+
 CHANGES = {
     "fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), 1e-6, fused=True).step(),
     "one bit": lambda model: model.lm_head.weight.data.view(torch.int16)[3, 4].add_(1),
@@ -238,11 +319,15 @@ def test_unused_logits_go_with_the_output():
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-def test_generation_gives_the_same_tokens(use_cache):
-    model, options = tiny("gemma2").eval(), {"max_new_tokens": 5, "use_cache": use_cache}
+@pytest.mark.parametrize("kind", ["gemma2", "t5"])
+def test_generation_gives_the_same_tokens(kind, use_cache):
+    model, options = tiny(kind).eval(), {"max_new_tokens": 5, "use_cache": use_cache}
     want = model.generate(TOKENS, **options)
     assert torch.equal(patch(model, lazy_logits=True).generate(TOKENS, **options), want)
-    assert type(patch(model)(TOKENS).logits) is torch.Tensor
+
+
+def test_they_are_real_without_labels_unless_asked():
+    assert type(patch(tiny("llama"))(TOKENS).logits) is torch.Tensor
 
 
 def test_focal_gamma_and_class_weights():
@@ -268,8 +353,11 @@ def own_loss(outputs, labels, num_items_in_batch=None):
 @pytest.mark.filterwarnings("ignore:'pin_memory'")
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("way", ["compute_loss", "compute_loss_func", "label_smoothing_factor"])
-def test_trainer(way, bf16, tmp_path):
+def test_trainer(way, bf16, tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
+    monkeypatch.setenv(
+        "ACCELERATE_MIXED_PRECISION", "no"
+    )  # Transformers 4 leaves its choice there.
 
     def train(model):
         settings = {"label_smoothing_factor": 0.1} if way == "label_smoothing_factor" else {}

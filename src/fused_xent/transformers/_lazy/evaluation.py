@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import fused_xent.torch as losses
 from fused_xent._inputs.axes import Axes
-from fused_xent.torch._arguments import read_call, read_targets
+from fused_xent.torch._arguments import read_call, read_targets, read_teacher
 from fused_xent.torch._autograd.derived import gradients_of
 from fused_xent.torch._labels import scan
 from fused_xent.torch._reduction import reduce_rows
@@ -42,7 +42,7 @@ def in_chunks(step: Step, shape: Sequence[int]) -> list[Tensor]:
     """The results of a step that reduces each row of logits of this shape."""
     rows = math.prod(shape[:-1])
     flat = rebuild(step, lambda t: t.reshape(rows, t.shape[-1]))
-    tensors = tensors_of(flat)
+    tensors = [read_teacher(t) if t.is_inference() else t for t in tensors_of(flat)]
     size = _CHUNK_BYTES * (1 if tensors[0].is_cpu else _DEVICE_FACTOR)
     itemsize = min(t.itemsize for t in tensors if t.is_floating_point())
     count = max(1, min(rows, rows * shape[-1] * itemsize // size))

@@ -155,7 +155,7 @@ def fold(expression: object) -> Folded | None:
     layer, inner, outer = folded.linear, folded.inner, folded.outer
     match expression.function.__name__.strip("_"), *expression.arguments[1:]:
         case "to", _, torch.dtype() as dtype if (
-            dtype == layer.dtype or dtype.itemsize > layer.dtype.itemsize
+            dtype == layer.dtype or layer.dtype.itemsize < dtype.itemsize <= 4
         ):
             return folded
         case "getitem", (_, slice() as classes) if type(layer.weight) is not DTensor:
@@ -176,6 +176,8 @@ def fold(expression: object) -> Folded | None:
             outer is None
             and shift.shape == layer.weight.shape[:1]
             and type(layer.weight) is not DTensor
+            # The product's type may round the model's own bias, but not the caller's numbers.
+            and (layer.dtype.itemsize >= max(4, shift.itemsize) or not layer.watch.is_started())
         ):
             shift = shift.to(layer.weight.device) / inner
             bias = shift if layer.bias is None else layer.bias + shift

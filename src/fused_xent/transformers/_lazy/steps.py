@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Final
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -19,14 +20,20 @@ from fused_xent.transformers._lazy.expression import (
     rebuild,
     tensors_of,
 )
-from fused_xent.transformers._lazy.tensor import ForwardPass, Pending, PendingDTensor, distribute
+from fused_xent.transformers._lazy.tensor import (
+    ForwardPass,
+    Pending,
+    PendingDTensor,
+    Transposed,
+    distribute,
+)
 from fused_xent.transformers._lazy.watch import Watch
 
 _ARITHMETIC: Final = {
-    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow"),
     *("tanh", "sigmoid", "clamp", "clip", "clone", "masked_fill"),
 }
-_CASTS: Final = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_CASTS: Final = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"}
 _RESHAPES: Final = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
 
 
@@ -108,6 +115,8 @@ def extend(name: str, function: Callable[..., Tensor], args: Any, kwargs: Any) -
     if name == "detach":
         with torch.no_grad():
             return _view(first, first.expression, _meta_like(first), Tensor.detach)
+    if name in ("transpose", "permute") and first.ndim == 3:
+        return _transpose(first, lambda t: function(t, *args[1:], **kwargs))
     if name == "exp":
         return _widened_step(first, torch.exp)
     if name in ("softmax", "log_softmax") and (rest := after_class_axis(args, kwargs)):
@@ -130,6 +139,7 @@ def after_class_axis(args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """A call's further arguments and keywords, if its `dim` is the axis of the classes."""
     keywords = dict(kwargs)
     axis = args[1] if args[1:] else keywords.pop("dim", keywords.pop("axis", None))
+    axis = axis[0] if isinstance(axis, (list, tuple)) and len(axis) == 1 else axis
     is_last = type(axis) is int and axis in (-1, args[0].ndim - 1) and "out" not in keywords
     return (args[2:], keywords) if is_last else None
 
@@ -155,6 +165,29 @@ def _view(
     pending = Pending.make(expression, source.scope, meta, source.device)
     pending.view_of = source, take
     return pending
+
+
+def _transpose(source: Pending, take: Callable[[Tensor], Tensor]) -> Pending | None:
+    if take(_meta((2, 3, 4), source.dtype)).shape != (2, 4, 3):
+        return None
+    step, meta = Step(Tensor.transpose, (source.expression, 1, 2), {}), take(_meta_like(source))
+    pending = Transposed.make(step, source.scope, meta, source.device)
+    pending.view_of = source, operator.methodcaller("transpose", 1, 2)
+    return pending
+
+
+def _as_constant(key: Any) -> Any:
+    """A tensor that bounds a slice may be edited before the formula is evaluated."""
+    if isinstance(key, slice):
+        return slice(
+            *(n if n is None else operator.index(n) for n in (key.start, key.stop, key.step))
+        )
+    is_number = isinstance(key, np.integer) or (
+        type(key) is Tensor and not key.ndim and key.dtype == torch.int64
+    )
+    if type(key) is list and key and all(type(n) is int for n in key):
+        return torch.tensor(key)
+    return operator.index(key) if is_number else key
 
 
 def _split(source: Pending, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -222,7 +255,7 @@ def _reshape(source: Pending, reshape: Callable[[Tensor], Tensor]) -> Pending | 
 
 def _select(source: Pending, index: Any) -> Pending | None:
     """Any choice of rows, and a slice of the classes."""
-    key = index if isinstance(index, tuple) else (index,)
+    key = tuple(map(_as_constant, index if isinstance(index, tuple) else (index,)))
     tensors = [k for k in key if isinstance(k, Tensor)]
     if not all(
         k is None or k is ... or type(k) in (int, slice) for k in key if not isinstance(k, Tensor)

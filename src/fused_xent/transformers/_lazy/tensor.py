@@ -53,14 +53,14 @@ class ForwardPass(Protocol):
     def loss(self, name: str, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Any: ...
 
 
-def _is_called_by(name: str) -> bool:
+def is_called_by(name: str) -> bool:
     return any(name in frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
 
 
 def _cause(operation: str) -> str:
     if not _private.is_in_function() and _private.saved_tensor_hooks() is None:
         return operation
-    if _is_called_by("BackwardHook."):
+    if is_called_by("BackwardHook."):
         return "a module's backward hook"
     return f"{operation} in a custom autograd function or a checkpoint"
 
@@ -71,7 +71,11 @@ class Pending(Tensor):
     # A view knows its base and how to take itself from it, so that edits in place reach both.
     view_of: "tuple[Pending, Callable[[Tensor], Tensor]] | None" = None
     value: Tensor | None = None
+    # Whether a gradient may already go to the formula's tensors without passing this one.
+    is_bypassed = False
     _is_from_ddp = False
+    # The edits of the value that this tensor's own history knows, which C++ code goes by.
+    _version_in_history: int | None = 0
 
     @classmethod
     def make(
@@ -101,6 +105,47 @@ class Pending(Tensor):
         return self.value is not None or (
             self.view_of is not None and self.view_of[0].is_computed()
         )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.is_computed():
+            return repr(self.compute(None))
+        return f"<lazy logits of shape {tuple(self.shape)}, {self.dtype}, on {self.device}>"
+
+    def note_bypass(self) -> None:
+        self.is_bypassed = True
+        if self.view_of is not None:
+            self.view_of[0].note_bypass()
+
+    def _is_history_stale(self) -> bool:
+        if not self.is_computed():
+            return False
+        with torch.enable_grad(), _private.without_subclasses():
+            value = self.compute(None)
+            is_edited = _private.version(value) != self._version_in_history
+            return value.requires_grad and (is_edited or not self.requires_grad)
+
+    def _follow_value(self) -> None:
+        """After an edit in place or a hook, a custom function's gradient must go to the value."""
+        if self._is_history_stale():
+            assert self.value is not None
+            with self.scope.own_autograd(), _private.without_subclasses():
+                _Follow.apply(self, self.value)  # type: ignore[no-untyped-call]
+            self._version_in_history = _private.version(self.value)
+
+    def _prepare_for_hook(self, name: str) -> None:
+        if self.is_bypassed:
+            raise RuntimeError(
+                f"{name} would miss the gradient of an earlier use of these lazy logits, such as "
+                "the model's own loss: call it before any use, or unpatch the model"
+            )
+        self._version_in_history = None
+
+    def _check_history(self) -> None:
+        if self._is_history_stale():
+            raise RuntimeError(
+                "these lazy logits were edited in place through a view, which a custom autograd "
+                "function would not notice: give it logits.clone()"
+            )
 
     def run(self, function: Callable[[], T]) -> T:
         """Call something that evaluates the formula, while its weights are at hand."""
@@ -143,8 +188,8 @@ class Pending(Tensor):
             with _private.without_subclasses():
                 return function(*args, **kwargs)
         if is_lazy and name in ("clone", "detach") and _private.is_in_function():
-            source, is_from_ddp = pendings[0], _is_called_by(_DDP_SINK)
-            if type(source) is Pending and (is_from_ddp or _is_called_by(_DEEPSPEED_HOOK)):
+            source, is_from_ddp = pendings[0], is_called_by(_DDP_SINK)
+            if type(source) is Pending and (is_from_ddp or is_called_by(_DEEPSPEED_HOOK)):
                 copy = _private.without_memory(Pending, source, source.device)
                 copy._is_from_ddp = is_from_ddp
                 return copy._fill(source.expression, source.scope)
@@ -152,8 +197,17 @@ class Pending(Tensor):
             result = pendings[0].scope.record(name, function, args, kwargs)
             if result is not None:
                 return result
+        if name in ("register_hook", "retain_grad"):
+            pendings[0]._prepare_for_hook(name)
         args, kwargs = _private.tree_map_only(Pending, lambda t: t.compute(name), (args, kwargs))
-        return function(*args, **kwargs)
+        if _private.is_in_function() and name not in _METADATA:
+            for pending in pendings:
+                pending._check_history()
+        result = function(*args, **kwargs)
+        if not _private.is_in_function() and name not in _METADATA:
+            for pending in [t for given in pendings for t in given.scope.pendings.values()]:
+                pending._follow_value()
+        return result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -163,6 +217,7 @@ class Pending(Tensor):
 
         def values(pending: Pending) -> Tensor:
             if pending.is_computed():
+                pending._check_history()
                 return pending.compute(None).detach()
             pending.scope.note_need(function.__name__)
             detached = rebuild(pending.expression, Tensor.detach, Tensor.detach)
@@ -201,6 +256,19 @@ class _Origin(torch.autograd.Function):
         return None, None, *gradients_of(logits, tensors_of(ctx.expression), needs, [upstream])
 
 
+class _Follow(torch.autograd.Function):
+    """Gives the first tensor a new history, which leads to the second."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: Tensor, _: Tensor) -> Tensor:
+        ctx.mark_dirty(pending)
+        return pending
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
+        return None, upstream
+
+
 class _After(torch.autograd.Function):
     """The first tensor, whose backward pass also reaches the second, with no gradient."""
 
@@ -211,6 +279,10 @@ class _After(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         return upstream, None
+
+
+class Transposed(Pending):
+    """A view with the classes on axis 1, which only a cross-entropy takes without computing it."""
 
 
 class PendingDTensor(Pending):

@@ -18,6 +18,7 @@ from fused_xent.transformers._lazy.evaluation import Options
 from fused_xent.transformers._lazy.expression import Expression, Rows, Step, tensors_of
 from fused_xent.transformers._lazy.tensor import Pending
 
+_INDEX_TYPES: Final = torch.int32, torch.int64
 _REDUCTIONS: Final = {"sum", "mean", "logsumexp", "amax", "max", "argmax"}
 
 
@@ -96,7 +97,12 @@ def _sum_by_kernel(source: Pending) -> Tensor | None:
 
 
 def _gather(source: Pending, index: Tensor, **others: Any) -> Tensor | None:
-    if others or not is_concrete(index) or index.dtype != torch.int64 or index.ndim != source.ndim:
+    if (
+        others
+        or not is_concrete(index)
+        or index.dtype not in _INDEX_TYPES
+        or index.ndim != source.ndim
+    ):
         return None
     if not index.numel() or any(map(operator.gt, index.shape[:-1], source.shape)):
         return None
@@ -123,7 +129,10 @@ def _nll_loss(
         return None
     options["reduction"] = _arguments.legacy_reduction(size_average, reduce, options["reduction"])
     loss = input.run(lambda: evaluation.cross_entropy(log_p[0], input.shape, target, options))
-    return (loss * log_p[1]).to(input.device, input.dtype)
+    sample = F.nll_loss(
+        torch.zeros(1, 1, dtype=input.dtype, device=input.device), target.new_zeros(1)
+    )
+    return (loss * log_p[1]).to(sample)  # Autocast may widen it.
 
 
 def token_log_probs(logits: Tensor, index: Tensor, options: Options) -> Any:

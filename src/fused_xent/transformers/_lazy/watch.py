@@ -20,6 +20,9 @@ class Watch:
             [self._weight.view(bits).sum(0, dtype=bits), self._weight.amax(1).view(bits)]
         )
 
+    def is_started(self) -> bool:
+        return self._fingerprint is not None
+
     def start(self) -> None:
         """Until its forward pass ends, nothing is expected to change the weight."""
         if self._fingerprint is None:
