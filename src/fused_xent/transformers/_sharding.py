@@ -16,13 +16,16 @@ from torch.distributed.tensor import DTensor
 from torch.nn import Module
 
 from fused_xent.torch import _private
+from fused_xent.transformers._lazy.tensor import is_called_by
 
 
 def stays_at_hand(head: Module) -> bool:
     """Whether its weights can be used after the forward pass, and by this process alone."""
     is_offloaded = any(getattr(vars(m).get("_hf_hook"), "offload", False) for m in head.modules())
     is_sharded = any(isinstance(p, DTensor) or hasattr(p, "ds_id") for p in head.parameters())
-    return not (is_offloaded or is_sharded or any(map(_private.is_managed, head.modules())))
+    # At any stage, DeepSpeed's engine hooks the gradient of each output.
+    is_managed = any(map(_private.is_managed, head.modules())) or is_called_by("DeepSpeedEngine.")
+    return not (is_offloaded or is_sharded or is_managed)
 
 
 def is_gathering_hook(hook: object) -> bool:

@@ -37,10 +37,10 @@ def make(tied=False, lora=None, prepare=lambda model: model):
     return prepare(model)
 
 
-def by_initialize(model, bf16=False):
+def by_initialize(model, bf16=False, stage=3):
     config = {
         "train_micro_batch_size_per_gpu": 2,
-        "zero_optimization": STAGE_3,
+        "zero_optimization": STAGE_3 | {"stage": stage},
         "zero_allow_untested_optimizer": True,
         "bf16": {"enabled": bf16},
     }
@@ -52,7 +52,7 @@ def by_initialize(model, bf16=False):
         engine.backward(output.loss)
         engine.step()
         losses.append(output.loss.detach().float())
-    assert model.get_output_embeddings().weight.numel() == 0
+    assert (model.get_output_embeddings().weight.numel() == 0) == (stage == 3)
     return torch.stack(losses), output.logits
 
 
@@ -89,6 +89,9 @@ for settings in {}, {"tied": True}, {"lora": ["q_proj"]}, {"lora": ["q_proj", "l
         assert logits is None
         assert (want[1:] - want[0]).abs().max() > 0.01
         assert_close(got, want, rtol=2e-2 if bf16 else 1e-5, atol=0)
+(got, logits), (want, _) = (by_initialize(m, stage=2) for m in (make(prepare=patch), make()))
+assert logits is None
+assert_close(got, want)
 models = make(prepare=patch), make()
 assert_close(*map(by_trainer, models), rtol=1e-5, atol=0)
 dist.barrier()
