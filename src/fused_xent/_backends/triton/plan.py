@@ -152,7 +152,7 @@ def _find_limits(work: Work) -> Limits:
     """A thread's loads are all in flight at once, and a second matrix needs as many registers."""
     narrowness = 8 // work.dtype.itemsize
     if work.is_divergence:
-        is_light = not (work.has_softcap or work.has_teacher_softcap)
+        is_light = work.form != "mixed" and not (work.has_softcap or work.has_teacher_softcap)
         return Limits(16 if work.is_quick and is_light else 4 * narrowness, MOST_THREADS // 2)
     return Limits(
         (8 if work.has_mass and not work.has_even_mass else 16) * narrowness, MOST_THREADS
