@@ -154,7 +154,7 @@ def _per_row(options: Options) -> Options:
 def cross_entropy(
     logits: Expression, shape: Sequence[int], target: Tensor, options: Options
 ) -> Tensor:
-    """`options` are keywords of the loss, but for the axis. So they are in the next two."""
+    """Here and below, `options` are the keywords of the loss, but for the axis."""
     folded = _fold_under(logits, options.get("softcap"))
     if folded is not None and not target.requires_grad and options["ignore_index"] is not None:
         with _linear_form(folded, options) as (x, weight, keywords):

@@ -138,32 +138,28 @@ def _nll_loss(
 def token_log_probs(logits: Tensor, index: Tensor, options: Options) -> Any:
     if not isinstance(logits, Pending) or not _is_local(logits):
         return None
-    (index, *_), shape = (
-        _arguments.read_index(index, Axes("logits", logits.shape, -1)),
-        logits.shape,
-    )
+    shape = logits.shape
+    index = _arguments.read_index(index, Axes("logits", shape, -1)).target
     return logits.run(lambda: evaluation.token_log_probs(logits.expression, shape, index, options))
+
+
+def _as_operand(logits: Tensor) -> Expression | Rows:
+    if not isinstance(logits, Pending):
+        return Rows(_arguments.read_teacher(logits))
+    return Rows(logits.compute(None)) if logits.is_computed() else logits.expression
 
 
 def divergence(logits: Tensor, teacher: Tensor, options: Options) -> Tensor | None:
     """Either side may be real logits."""
     lazy = [t for t in (logits, teacher) if isinstance(t, Pending) and not t.is_computed()]
-    if options["axis"] not in (-1, logits.ndim - 1) or logits.shape != getattr(
-        teacher, "shape", None
-    ):
+    is_plain = options["axis"] in (-1, logits.ndim - 1) and logits.shape == teacher.shape
+    if not (is_plain and lazy and all(map(_is_local, lazy))):
         return None
-    if not lazy or not all(map(_is_local, lazy)):
-        return None
-    sides = [
-        (t.expression if not t.is_computed() else Rows(t.compute(None)))
-        if isinstance(t, Pending)
-        else Rows(t)
-        for t in (logits, teacher)
-    ]
-    sides = [Rows(_arguments.read_teacher(s.tensor)) if isinstance(s, Rows) else s for s in sides]
     keywords = {name: value for name, value in options.items() if name != "axis"}
 
     def loss() -> Tensor:
-        return evaluation.divergence(sides[0], logits.shape, sides[1], keywords)
+        return evaluation.divergence(
+            _as_operand(logits), logits.shape, _as_operand(teacher), keywords
+        )
 
-    return lazy[0].run(lambda: lazy[-1].run(loss) if lazy[1:] else loss())
+    return lazy[0].run(lambda: lazy[1].run(loss) if lazy[1:] else loss())
