@@ -153,10 +153,10 @@ def _wrap_with_hooks(model: Module, args: Any, kwargs: Any) -> None:
 
 def _wrap_again(model: Module, args: Any, kwargs: Any, output: Any) -> Any:
     """Pickles of format 2 have this hook, which comes too late to change the call that it sees."""
-    had_wrapper = _has_wrapper(model)
-    if not had_wrapper:
-        _wrapper.wrap(model, _forward)
-    is_wrong = not had_wrapper and getattr(model, _SETTINGS).has_options()
+    if _has_wrapper(model):
+        return output
+    _wrapper.wrap(model, _forward)
+    is_wrong = getattr(model, _SETTINGS).has_options() and _has_labels(model, args, kwargs)
     return model.forward(*args, **kwargs) if is_wrong else output
 
 

@@ -366,3 +366,12 @@ def test_export():
     step(model)
     program = torch.export.export(model.eval(), (tokens,), {"use_cache": False})
     assert_close(program.module()(tokens, use_cache=False).logits, model(tokens).logits)
+
+
+def test_a_stored_model_that_lost_its_wrapper_runs_once_without_labels():
+    model, then = load("format2", "patched_model")
+    vars(model)["_fused_xent"].weight, calls = torch.ones(11), []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(None))
+    del model.forward
+    model(torch.tensor(then["tokens"]))
+    assert len(calls) == 1
