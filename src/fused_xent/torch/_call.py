@@ -67,6 +67,10 @@ class Call(NamedTuple):
     def axes(self, logits: Tensor) -> Axes:
         return Axes("input", tuple(logits.shape), self.axis)
 
+    def all_classes(self, axes: Axes) -> int:
+        """Those of all shards."""
+        return axes.classes if self.shard is None else self.shard.all_classes
+
     def _numbers(self) -> dict[str, Any]:
         defaults = _DEFAULTS["divergence" if self.form == "divergence" else "cross_entropy"]
         numbers = {name: getattr(self.loss, name) for name in defaults}

@@ -16,7 +16,7 @@ from fused_xent.torch._call import Call, Number, Outputs, Targets
 from fused_xent.torch._distributed.collectives import Gather
 from fused_xent.torch._labels import Scan, checked_scan
 from fused_xent.torch._reduction import reduce_rows
-from fused_xent.torch._tensors import is_concrete, loss_type
+from fused_xent.torch._tensors import is_concrete, is_readable, loss_type
 
 # Autograd keeps about five float32 copies of what it measures, so large logits go in blocks of
 # this many elements, each computed again on the way back.
@@ -30,7 +30,7 @@ def capped(logits: Tensor, cap: Number | None) -> Tensor:
 
 def without_undefined(logits: Tensor, is_needed: Tensor) -> Tensor:
     """Zeros for a row that is not needed and has no softmax. Its derivative would be NaN."""
-    if is_needed.is_cpu and is_concrete(is_needed) and is_needed.all():
+    if is_readable(is_needed) and is_needed.all():
         return logits
     return torch.where((is_needed | logits.detach().amax(-1).isfinite()).unsqueeze(-1), logits, 0)
 

@@ -39,40 +39,34 @@ class Scan(NamedTuple):
         )
 
 
+def _equals(given: Tensor, whole: Tensor | int) -> Tensor:
+    """By value, whatever the labels' type."""
+    is_equal = given.long() == whole
+    return is_equal & (given == given.trunc()) if given.is_floating_point() else is_equal
+
+
 def _weigh_rows(
     axes: Axes, targets: Targets, call: Call
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     """Return the labels as they were given, which of them are ignored, and the rows' weights."""
-    target, classes = targets.target, axes.classes if call.shard is None else call.shard.all_classes
-    given = is_ignored = None
-    if targets.check_shapes(axes, classes):
+    target, given, is_ignored = targets.target, None, None
+    if targets.check_shapes(axes, call.all_classes(axes)):
         given = target.reshape(axes.batch_shape)
         index = as_int64_label(call.loss.ignore_index, not given.dtype.is_signed)
-        if index is not None:
-            is_ignored = given.long() == index
-            is_ignored = (
-                is_ignored & (given == given.trunc()) if given.is_floating_point() else is_ignored
-            )
+        is_ignored = None if index is None else _equals(given, index)
     else:
         call.loss.check_probability_targets()
     # Weights may be far outside the range of float32, and still have a mean within it.
     wide = widest_type(target)
     if targets.sample_weight is not None:
         row_weight = targets.sample_weight.reshape(axes.batch_shape).to(wide)
-        return (
-            given,
-            is_ignored,
-            row_weight if is_ignored is None else row_weight.masked_fill(is_ignored, 0),
-        )
-    if is_ignored is not None:
-        return given, is_ignored, (~is_ignored).to(wide)
-    return (
-        given,
-        None,
-        torch.ones_like(
-            target.movedim(axes.axis, -1)[..., 0] if given is None else given, dtype=wide
-        ),
-    )
+        row_weight = row_weight if is_ignored is None else row_weight.masked_fill(is_ignored, 0)
+    elif is_ignored is not None:
+        row_weight = (~is_ignored).to(wide)
+    else:
+        column = target.movedim(axes.axis, -1)[..., 0] if given is None else given
+        row_weight = torch.ones_like(column, dtype=wide)
+    return given, is_ignored, row_weight
 
 
 def _divisor(
@@ -98,16 +92,11 @@ def scan(axes: Axes, targets: Targets, call: Call) -> Scan:
     weight = None if targets.weight is None else targets.weight.to(row_weight.dtype)
     ones = torch.ones_like(row_weight)
     if given is None:
-        divisor, probabilities = (
-            _divisor(row_weight, None, call, False),
-            targets.target.movedim(axes.axis, -1),
-        )
+        probabilities = targets.target.movedim(axes.axis, -1)
+        divisor = _divisor(row_weight, None, call, False)
         return Scan(None, probabilities, weight, ones, row_weight, None, divisor)
-    labels = given.long().clamp(
-        0, (axes.classes if call.shard is None else call.shard.all_classes) - 1
-    )
-    is_valid = labels == given.long()
-    is_valid = is_valid & (given == given.trunc()) if given.is_floating_point() else is_valid
+    labels = given.long().clamp(0, call.all_classes(axes) - 1)
+    is_valid = _equals(given, labels)
     nan_if_bad = ones.where(is_valid if is_ignored is None else is_valid | is_ignored, math.nan)
     picked = None if weight is None else weight[labels[None]][0]
     # A product lets the NaN into the weight's gradient too.
@@ -141,7 +130,7 @@ def checked_scan(axes: Axes, targets: Targets, call: Call) -> Scan:
         _private.assert_async(is_valid.all(), "targets holds a label that is no class")
     if not all(map(on_host, (target, *call.tensor_options.values()))):
         return rows
-    classes = axes.classes if call.shard is None else call.shard.all_classes
+    classes = call.all_classes(axes)
     if is_concrete(target):
         _check(call, labels, classes)
         return rows

@@ -14,7 +14,7 @@ from fused_xent._inputs.axes import Axes
 from fused_xent.torch import _labels, _private
 from fused_xent.torch._call import Call, Number, Targets
 from fused_xent.torch._labels import Scan
-from fused_xent.torch._tensors import is_concrete
+from fused_xent.torch._tensors import is_readable
 
 
 class RowScales(NamedTuple):
@@ -33,8 +33,7 @@ class RowScales(NamedTuple):
 
 def row_scales(axes: Axes, targets: Targets, call: Call) -> RowScales:
     """It raises for a bad label if it can read the labels."""
-    is_readable = all(t is None or (t.is_cpu and is_concrete(t)) for t in targets)
-    if call.tensor_options or not is_readable:
+    if call.tensor_options or not all(t is None or is_readable(t) for t in targets):
         rows = _labels.scan(axes, targets, call)
         return RowScales.of(rows.row_weight, rows.divisor)
     weights, denominator = _labels.scan_on_host(axes.shape, targets, call)

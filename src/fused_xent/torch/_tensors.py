@@ -30,6 +30,11 @@ def is_concrete(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and not is_traced() and not is_transformed(tensor)
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a call may branch on its values."""
+    return tensor.is_cpu and is_concrete(tensor)
+
+
 def as_plain(tensor: Tensor) -> Tensor:
     """A subclass that only marks a tensor, such as a torchvision mask, holds ordinary memory."""
     kind = type(tensor)

@@ -46,7 +46,7 @@ def _read_targets(
     """Return the backend's operands, and `ignore_index` as it compares with the labels."""
     axes, index = call.axes(logits), None
     target, given = _on_device("target", targets.target, logits), dict[str, Any]()
-    if targets.check_shapes(axes, axes.classes if call.shard is None else call.shard.all_classes):
+    if targets.check_shapes(axes, call.all_classes(axes)):
         index = as_int64_label(call.loss.ignore_index, not target.dtype.is_signed)
         if target.dtype not in (torch.int64, torch.int32):
             target = target.double() if target.is_floating_point() else target.long()
