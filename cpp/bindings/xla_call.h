@@ -1,6 +1,7 @@
 // The custom call that fused_xent/jax/_custom_call.py emits. It runs without Python.
 //
-// Its one attribute holds the Options. Targets are int32 labels or probabilities.
+// Its one attribute holds the Options. Targets are int32 labels or probabilities. The operands of
+// kLoss and kGradient end with the traced options, and then the class weights.
 #pragma once
 
 #if defined(__linux__)
@@ -24,11 +25,12 @@ namespace fused_xent::xla {
 enum Step {
   kLoss,      // logits, targets -> losses, and if asked the early gradient
   kGradient,  // logits, targets, upstream gradients -> gradient
-  kRescale,   // early gradient, is_unscaled, upstream gradients -> gradient, in place
+  kRescale,  // early gradient, is_unscaled, upstream gradients or one for all -> gradient, in place
 };
 
 struct Options {
-  double step, class_axis, label_smoothing, z_loss, likely_upstream;
+  double step, class_axis, likely_upstream, has_weight;
+  double loss[5];  // in alphabetical order, with NaN for one that is traced
 };
 
 // The cell that `set_num_threads` writes.
@@ -57,44 +59,58 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std:
 #endif
 }
 
+// For float32 and float64.
+inline double element(const void* data, Type type, std::int64_t i) {
+  return type == Type::float32 ? static_cast<const float*>(data)[i]
+                               : static_cast<const double*>(data)[i];
+}
+
 // A compiled program cannot raise, so a label that is no class makes its row NaN. A row without an
 // upstream gradient still gets none.
-inline void evaluate_labels(StagedProblem problem) {
-  using Label = std::int32_t;
-  const Label* const given = static_cast<const Label*>(problem.labels.data);
-  const Label classes = static_cast<Label>(problem.classes),
-              ignored = static_cast<Label>(problem.ignore_index);
-  const auto is_bad = [=](Label label) {
-    return ((label < 0) | (label >= classes)) & (label != ignored);
-  };
-  int has_bad = 0;
-  for (std::int64_t r = 0; r < problem.rows; ++r) has_bad |= is_bad(given[r]);
-  std::vector<Label> labels;
-  std::vector<double> weights;
-  if (has_bad) {
-    const Column upstream = problem.row_weight;
-    labels.assign(given, given + problem.rows);
-    weights.assign(problem.rows, 1);
-    for (std::int64_t r = 0; r < problem.rows; ++r) {
-      if (upstream.data) {
-        weights[r] = upstream.type == Type::float32 ? static_cast<const float*>(upstream.data)[r]
-                                                    : static_cast<const double*>(upstream.data)[r];
-      }
-      if (is_bad(given[r])) labels[r] = 0, weights[r] = weights[r] == 0 ? 0 : NAN;
-    }
-    problem.labels.data = labels.data(), problem.row_weight = {weights.data(), Type::float64};
+inline void evaluate_with_bad_labels(StagedProblem problem) {
+  const auto* const given = static_cast<const std::int32_t*>(problem.labels.data);
+  const Column upstream = problem.row_weight;
+  std::vector<std::int32_t> labels(given, given + problem.rows);
+  std::vector<double> weights(problem.rows);
+  for (std::int64_t r = 0; r < problem.rows; ++r) {
+    weights[r] = upstream.data ? element(upstream.data, upstream.type, r) : 1;
+    if ((given[r] < 0 || given[r] >= problem.classes) && given[r] != problem.ignore_index)
+      labels[r] = 0, weights[r] = weights[r] == 0 ? 0 : NAN;
   }
+  problem.labels.data = labels.data(), problem.row_weight = {weights.data(), Type::float64};
   evaluate_stages(problem);
+}
+
+// `traced` points to the operands that follow a step's own. `weights` must outlive the problem.
+inline void read_loss(const Options& options, const Buffer* const* traced, Problem& problem,
+                      std::vector<double>& weights) {
+  double* const fields[] = {&problem.focal_gamma, &problem.label_smoothing, &problem.softcap,
+                            &problem.temperature, &problem.z_loss};
+  for (int i = 0; i < 5; ++i) {
+    *fields[i] = options.loss[i];
+    if (std::isnan(options.loss[i]))
+      *fields[i] = element((*traced)->data, core_type(**traced), 0), ++traced;
+  }
+  if (!options.has_weight) return;
+  weights.resize(problem.classes);
+  for (std::int64_t c = 0; c < problem.classes; ++c)
+    weights[c] = element((*traced)->data, core_type(**traced), c);
+  problem.class_weight = weights.data();
 }
 
 // Zeros stay zeros, and so does a row without an upstream gradient, whatever the other factor is.
 template <class T>
 void rescale(const Problem& problem, std::int64_t inner, T* grad, const std::uint8_t* is_unscaled,
-             const T* upstream, T likely) {
+             const Buffer& factors, T likely) {
   const std::int64_t classes = problem.classes, least = 1 + (1 << 15) / classes;
+  const T* upstream = static_cast<const T*>(factors.data);
+  const std::int64_t given = factors.axes ? problem.rows : 1;
+  // Comparing each with the next finds whether all are equal, at the speed of memory.
   const bool is_likely =
-      std::all_of(upstream, upstream + problem.rows, [=](T u) { return u == likely; });
+      *upstream == likely && !std::memcmp(upstream, upstream + 1, (given - 1) * sizeof(T));
   if (is_likely && !std::memchr(is_unscaled, true, problem.rows)) return;
+  const std::vector<T> repeated(factors.axes ? 0 : problem.rows, *upstream);
+  if (!factors.axes) upstream = repeated.data();
   // A row's scale is undone before it gets its own, because the product of the two could overflow.
   const auto undoing = [=, inverse = 1 / likely](std::int64_t r) {
     return is_unscaled[r] ? 1 : inverse;
@@ -136,14 +152,12 @@ void rescale(const Problem& problem, std::int64_t inner, T* grad, const std::uin
 
 inline void run(const Call& call) {
   const Buffer &logits = *call.operands.items[0], &targets = *call.operands.items[1],
-               &upstream = *call.operands.items[call.operands.count - 1],
                &grad = *call.results.items[call.results.count - 1];
   Options options;
   std::memcpy(&options, static_cast<const ArrayAttribute*>(call.attributes.items[0])->data,
               sizeof options);
   const auto class_axis = static_cast<std::int64_t>(options.class_axis);
   StagedProblem problem;
-  problem.label_smoothing = options.label_smoothing, problem.z_loss = options.z_loss;
   problem.reduction = Reduction::none, problem.threads = *thread_count;
   problem.classes = logits.shape[class_axis], problem.rows = 1;
   std::int64_t inner = 1;
@@ -166,17 +180,20 @@ inline void run(const Call& call) {
       using T = decltype(likely);
       rescale(problem, inner, static_cast<T*>(grad.data),
               static_cast<const std::uint8_t*>(call.operands.items[1]->data),
-              static_cast<const T*>(upstream.data), likely);
+              *call.operands.items[2], likely);
     };
     return type == Type::float32 ? in(static_cast<float>(options.likely_upstream))
                                  : in(options.likely_upstream);
   }
+  std::vector<double> weights;
+  read_loss(options, call.operands.items + (options.step == kLoss ? 2 : 3), problem, weights);
   set_c_order(problem.logits, logits.data, type, problem, inner);
   if (options.step == kLoss) {
     problem.row_loss = call.results.items[0]->data, problem.grad_scale = options.likely_upstream;
     if (call.results.count > 1)
       problem.is_unscaled = static_cast<bool*>(call.results.items[1]->data);
   } else {
+    const Buffer& upstream = *call.operands.items[2];
     problem.row_weight = {upstream.data, core_type(upstream)};
   }
   if (grad.axes == logits.axes) {
@@ -185,10 +202,13 @@ inline void run(const Call& call) {
   }
   if (targets.axes == logits.axes) {
     set_c_order(problem.probabilities, targets.data, core_type(targets), problem, inner);
-    evaluate_stages(problem);
   } else {
     problem.labels = {targets.data, Type::int32};
-    evaluate_labels(problem);
+  }
+  try {
+    evaluate_stages(problem);
+  } catch (const BadLabel&) {
+    evaluate_with_bad_labels(problem);
   }
 }
 

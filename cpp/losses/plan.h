@@ -77,6 +77,7 @@ struct Plan {
         share(static_cast<T>(given.label_smoothing / given.all_classes())),
         z_loss(static_cast<T>(given.z_loss / class_weights.unit)),
         gradient_scale(class_weights.unit * given.grad_scale / divisor / given.temperature),
+        unscaled(static_cast<T>(class_weights.unit / given.temperature)),
         hessian_scale(class_weights.unit / divisor / given.temperature / given.temperature),
         has_labels(given.labels.data),
         has_probabilities(given.probabilities.data),
@@ -99,7 +100,9 @@ struct Plan {
   // Class c carries the target mass weights[c] * (keep * q[c] + share).
   const T keep, share;
   const T z_loss;
-  const double gradient_scale, hessian_scale;
+  const double gradient_scale;
+  const T unscaled;  // what is left of it for a row that `is_unscaled` marks
+  const double hessian_scale;
   const bool has_labels, has_probabilities;
   // Whether mass lies on classes other than a label. The label's own `keep` is handled per row.
   const bool has_mass;

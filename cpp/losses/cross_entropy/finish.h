@@ -48,7 +48,8 @@ class CrossEntropyRows : public RowGroup<T> {
     if (!plan_.has_loss) return 0;
     if (problem_.is_unscaled) {
       bool* const column = problem_.is_unscaled + first;
-      for (Index r = 0, end = rows; r < end; ++r) column[r] = scale[r] == 1;
+      const T unscaled = plan_.unscaled;
+      for (Index r = 0, end = rows; r < end; ++r) column[r] = scale[r] == unscaled;
     }
     return this->emit_losses(loss_);
   }
@@ -122,7 +123,7 @@ class CrossEntropyRows : public RowGroup<T> {
     const T least = T(0x1p40) * (problem_.out.type == Type::float64 ? kTiny<T> : kTiny<float>);
     const V row_scale = V::load(scale + r), scaled = gradient_at_pivot * row_scale;
     const auto is_tiny = (scaled < least) & (scaled > -least) & (V::Mask::load(label + r) >= 0);
-    select(is_tiny, 1, row_scale).store(scale + r);
+    select(is_tiny, plan_.unscaled, row_scale).store(scale + r);
   }
 
   // The pivot is the class whose gradient could cancel: the label, or else the top class. Its

@@ -10,14 +10,14 @@ from jax.interpreters import mlir
 
 from fused_xent import _backends
 from fused_xent._backends import xla
-from fused_xent._spec.cross_entropy import CrossEntropy
-from fused_xent.jax._formulas import is_sharded
+from fused_xent._spec.cross_entropy import RANGES
+from fused_xent.jax._problem import Problem, is_sharded
 
 # XLA quotes this name if a stored executable is loaded without the handler. The number must rise
 # whenever the operands or attributes change their meaning.
-_TARGET: Final = "fused_xent_2_needs_import_fused_xent.jax"
-# On fewer logits, XLA spends longer on making a custom call than the formulas take.
-_LEAST_LOGITS: Final = 4096
+_TARGET: Final = "fused_xent_3_needs_import_fused_xent.jax"
+# On fewer logits, XLA compiles the formulas, and a loop around them, into a single kernel.
+_LEAST_LOGITS: Final = 128
 
 
 class Step(enum.IntEnum):
@@ -55,36 +55,56 @@ def is_likely() -> bool:
     return _handler is not None and jax.default_backend() == "cpu"
 
 
-def _serves(ctx: mlir.LoweringRuleContext, axis: int) -> bool:
-    logits: Any = ctx.avals_in[0]
-    module = ctx.module_context
-    # An exported program must run where this package is not installed.
-    if _handler is None or module.lowering_parameters.for_export or logits.size < _LEAST_LOGITS:
+def _is_split(ctx: mlir.LoweringRuleContext) -> bool:
+    return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+
+
+def serves(ctx: mlir.LoweringRuleContext, problem: Problem) -> bool:
+    """`problem` holds the types of its arrays."""
+    logits, loss, module = problem.logits, problem.loss, ctx.module_context
+    if _handler is None or tuple(ctx.platforms or module.platforms) != ("cpu",):
         return False
-    # XLA splits a custom call only along its leading axes.
-    is_split = getattr(module.axis_context, "num_devices", 1) > 1
-    return not is_sharded(logits, axis) and (axis == -1 or not is_split)
+    # An exported program must run where this package is not installed.
+    if module.lowering_parameters.for_export:
+        return False
+    if logits.size < _LEAST_LOGITS or is_sharded(logits, problem.axis):
+        return False
+    # XLA splits a custom call only along leading axes, which all its operands must have.
+    if _is_split(ctx) and (problem.axis != -1 or loss.traced or loss.weight is not None):
+        return False
+    is_mapped = loss.weight is not None and loss.weight.ndim > 1
+    return not is_mapped and not any(x.ndim for x in loss.traced.values())
+
+
+def _scalar_behind(value: Any) -> Any:
+    """The number that this array repeats, as the upstream gradient of a sum does, or None."""
+    if getattr(value.owner, "name", None) != "stablehlo.broadcast_in_dim":
+        return None
+    (source,) = value.owner.operands
+    return None if mlir.ir.RankedTensorType(source.type).rank else source
 
 
 def lower(
     ctx: mlir.LoweringRuleContext,
     step: Step,
     operands: Sequence[Any],
-    axis: int,
-    spec: CrossEntropy,
+    problem: Problem,
     likely_upstream: float,
 ) -> Any:
-    """Return the results, or None if the core cannot serve here."""
-    if not _serves(ctx, axis):
-        return None
-    class_axis = ctx.avals_in[0].ndim + axis  # type: ignore[attr-defined]
-    attributes = {
-        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(class_axis)})
-    }
-    if jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
-        attributes["sdy.sharding_rule"] = _sharding_rule(ctx, axis)
+    class_axis, loss, attributes = problem.logits.ndim + problem.axis, problem.loss, {}
+    if _is_split(ctx):
+        leading = {"num_batch_dims": str(class_axis)}
+        attributes["mhlo.frontend_attributes"] = mlir.ir_attribute(leading)
+        if jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
+            attributes["sdy.sharding_rule"] = _sharding_rule(ctx, problem.axis)
+    elif step is Step.RESCALE and (scalar := _scalar_behind(operands[2])) is not None:
+        # On few classes, filling and reading that array would take a quarter of the step.
+        *types, upstream = ctx.avals_in
+        ctx = ctx.replace(avals_in=[*types, jax.core.ShapedArray((), upstream.dtype)])  # type: ignore[attr-defined]
+        operands = [*operands[:2], scalar]
     aliases = {0: 0} if step is Step.RESCALE else None
-    options = [step, class_axis, spec.label_smoothing, spec.z_loss, likely_upstream]
+    options = [step, class_axis, likely_upstream, loss.weight is not None]
+    options += [np.nan if x in loss.traced else getattr(loss.known, x) or 0 for x in sorted(RANGES)]
     rule = jax.ffi.ffi_lowering(
         _TARGET, extra_attributes=attributes, operand_output_aliases=aliases
     )

@@ -1,28 +1,15 @@
-"""The loss in JAX operations: for other platforms, exports and higher derivatives.
+"""The loss in JAX operations: for other platforms, exports and higher derivatives."""
 
-The class axis is negative. Targets without it are labels, which may be `IGNORED` or no class.
-"""
-
-from typing import Any, Final, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fused_xent._backends.protocol import LOSS_TYPES, DType
 from fused_xent._formulas import cross_entropy as stages
-from fused_xent._spec.cross_entropy import CrossEntropy
-
-IGNORED: Final = -100
-
-
-def loss_type(logits: Array) -> DType:
-    return LOSS_TYPES[logits.dtype]
-
-
-def is_sharded(x: Any, axis: int) -> bool:
-    """Whether the type of `x` says so, as it does on a mesh with explicit axes."""
-    return x.sharding.spec[x.ndim + axis] is not None
+from fused_xent._formulas.cross_entropy import Options
+from fused_xent.jax._problem import IGNORED, Problem, is_sharded, loss_type
 
 
 class _Rows(NamedTuple):
@@ -31,83 +18,118 @@ class _Rows(NamedTuple):
     gaps: Array
     is_pivot: Array
     masses: Array | None
-    statistics: stages.Statistics
+    rest: Array
+    finished: stages.Finished
 
 
-def _measure(logits: Array, targets: Array, axis: int, smoothing: float) -> _Rows:
-    x = jnp.moveaxis(logits, axis, -1)
-    z, has_labels, classes = x.astype(loss_type(x)), targets.ndim < x.ndim, x.shape[-1]
-    pivot = jnp.expand_dims(targets if has_labels else z.argmax(-1), -1)
-    is_pivot = pivot == jnp.expand_dims(jnp.arange(classes, dtype=pivot.dtype), range(x.ndim - 1))
+def _options(problem: Problem, has_class_axis: bool) -> Options:
+    """The options in a shape that broadcasts against the rows, or the logits with classes last."""
+
+    def shaped(x: Any) -> Any:
+        x = jax.lax.broadcast_to_rank(x, problem.logits.ndim - 1)
+        return x[..., None] if has_class_axis else x
+
+    return {name: shaped(x) if jnp.ndim(x) else x for name, x in problem.loss.options().items()}
+
+
+def _capped(x: Array, options: Options) -> Array:
+    z, cap = x.astype(loss_type(x)), options.get("softcap")
+    return z if cap is None else stages.softcap(jnp, z, cap, jax.lax.stop_gradient)
+
+
+def _cooled(gaps: Array, options: Options) -> Array:
+    """The gap of a masked class must not reach the temperature's derivative."""
+    if (temperature := options.get("temperature")) is None:
+        return gaps
+    return jnp.where(jnp.isinf(gaps), gaps, jnp.where(jnp.isinf(gaps), 0, gaps) / temperature)
+
+
+def _pick(x: Array, pivot: Array, is_pivot: Array) -> Array:
     if is_sharded(jax.typeof(x), -1):
-        at_pivot = jnp.where(is_pivot, x, 0).sum(-1, z.dtype)
-    else:
-        at_pivot = jnp.take_along_axis(x, pivot, -1, mode="clip")[..., 0].astype(z.dtype)
-    top = jax.lax.stop_gradient(z.max(-1) if has_labels else at_pivot)
-    masses = jnp.full_like(z, smoothing / classes) if smoothing else None
-    if not has_labels:
-        shares = (1 - smoothing) * jnp.moveaxis(targets, axis, -1).astype(z.dtype)
-        masses = shares if masses is None else shares + masses
-    gaps = top[..., None] - z
-    statistics = stages.measure(jnp, top, gaps, is_pivot, top - at_pivot, masses)
-    return _Rows(gaps, is_pivot, masses, statistics)
+        return jnp.where(is_pivot, x, 0).sum(-1, x.dtype)
+    return jnp.take_along_axis(x, pivot, -1, mode="clip")[..., 0]
 
 
-def _is_bad(labels: Array, classes: int) -> Array:
+def _is_bad(problem: Problem) -> Array:
+    labels, classes = problem.targets, problem.logits.shape[problem.axis]
     return (labels != IGNORED) & ((labels < 0) | (labels >= classes))
 
 
-def _finish(rows: _Rows, targets: Array, spec: CrossEntropy) -> stages.Finished:
-    label_weight = None
-    if targets.ndim < rows.gaps.ndim:
-        is_bad = _is_bad(targets, rows.gaps.shape[-1])
-        label_weight = jnp.where(is_bad, jnp.nan, jnp.ones_like(rows.statistics.rest))
-    options = {
-        name: value for name in ("label_smoothing", "z_loss") if (value := getattr(spec, name))
-    }
-    return stages.finish(jnp, rows.statistics, label_weight, options)
+def _evaluate(problem: Problem) -> _Rows:
+    x, has_labels = jnp.moveaxis(problem.logits, problem.axis, -1), problem.has_labels()
+    per_row, per_class, classes = _options(problem, False), _options(problem, True), x.shape[-1]
+    z = _capped(x, per_class)
+    pivot = jnp.expand_dims(problem.targets if has_labels else x.argmax(-1), -1)
+    is_pivot = pivot == jax.lax.broadcast_to_rank(jnp.arange(classes, dtype=pivot.dtype), x.ndim)
+    at_pivot = _capped(_pick(x, pivot, is_pivot), per_row)
+    top = jax.lax.stop_gradient(_capped(x.max(-1), per_row) if has_labels else at_pivot)
+
+    smoothing = per_class.get("label_smoothing")
+    masses = None if smoothing is None else jnp.zeros_like(z) + smoothing / classes
+    label_weight = jnp.where(_is_bad(problem), jnp.nan, jnp.ones_like(top)) if has_labels else None
+    if not has_labels:
+        q = jnp.moveaxis(problem.targets, problem.axis, -1).astype(z.dtype)
+        masses = q if masses is None else (1 - per_class["label_smoothing"]) * q + masses
+    if problem.loss.weight is not None:
+        weight = jnp.zeros_like(z) + jax.lax.broadcast_to_rank(problem.loss.weight, x.ndim)
+        masses = None if masses is None else masses * weight
+        if label_weight is not None:
+            label_weight *= _pick(weight, pivot, is_pivot)
+
+    gaps, pivot_gap = _cooled(top[..., None] - z, per_class), _cooled(top - at_pivot, per_row)
+    statistics = stages.measure(jnp, top, gaps, is_pivot, pivot_gap, masses)
+    finished = stages.finish(jnp, statistics, label_weight, per_row)
+    return _Rows(gaps, is_pivot, masses, statistics.rest, finished)
 
 
-def loss(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
-    value: Array = _finish(
-        _measure(logits, targets, axis, spec.label_smoothing), targets, spec
-    ).loss
-    return jnp.where(targets == IGNORED, 0, value) if targets.ndim < logits.ndim else value
+def _blanked(problem: Problem, is_dropped: Array) -> Problem:
+    """With harmless rows in place of the dropped ones, whose derivatives could be NaN."""
+    logits = jnp.where(jnp.expand_dims(is_dropped, problem.axis), 0, problem.logits)
+    targets = jnp.where(is_dropped, 0, problem.targets) if problem.has_labels() else problem.targets
+    return dataclasses.replace(problem, logits=logits, targets=targets)
 
 
-def _unit_gradient(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
-    rows = _measure(logits, targets, axis, spec.label_smoothing)
-    _, mass, at_pivot = _finish(rows, targets, spec)
-    factor = (mass / (1 + rows.statistics.rest))[..., None]
+def loss(problem: Problem) -> Array:
+    value: Array = _evaluate(problem).finished.loss
+    return jnp.where(problem.targets == IGNORED, 0, value) if problem.has_labels() else value
+
+
+def smooth_loss(problem: Problem) -> Array:
+    """`loss` for derivatives that sum over the rows, to which one without a class adds nothing."""
+    if not problem.has_labels():
+        return loss(problem)
+    is_dropped = (problem.targets == IGNORED) | _is_bad(problem)
+    return jnp.where(is_dropped, 0, loss(_blanked(problem, is_dropped)))
+
+
+def _unit_gradient(problem: Problem) -> Array:
+    rows, options = _evaluate(problem), _options(problem, True)
+    factor = (rows.finished.mass / (1 + rows.rest))[..., None]
     # This `where` changes no value. It keeps a second derivative from holding (a * b).sum(-1) * c
     # with b and c broadcast, which jaxlib 0.10.2 gets wrong on the CPU for some shapes.
     grad = jnp.where(rows.is_pivot, 0, jnp.exp(-rows.gaps)) * jnp.where(rows.is_pivot, 0, factor)
     grad = grad if rows.masses is None else grad - rows.masses
-    return jnp.moveaxis(jnp.where(rows.is_pivot, at_pivot[..., None], grad), -1, axis)
+    grad = jnp.where(rows.is_pivot, rows.finished.at_pivot[..., None], grad)
+    if "temperature" in options:
+        grad /= options["temperature"]
+    if "softcap" in options:
+        x = jnp.moveaxis(problem.logits, problem.axis, -1).astype(grad.dtype)
+        grad *= jax.jvp(lambda x: _capped(x, options), [x], [jnp.ones_like(x)])[1]
+    return jnp.moveaxis(grad, -1, problem.axis)
 
 
-def gradient(
-    logits: Array, targets: Array, upstream: Array, axis: int, spec: CrossEntropy
-) -> Array:
+def gradient(problem: Problem, upstream: Array) -> Array:
     # As in the kernel, a row that nothing depends on gets 0, whatever it holds.
-    is_dropped = (upstream == 0) | (targets.ndim < logits.ndim and targets == IGNORED)
-    grad = _unit_gradient(logits, targets, axis, spec) * jnp.expand_dims(upstream, axis)
-    return jnp.where(jnp.expand_dims(is_dropped, axis), 0, grad).astype(logits.dtype)
+    is_dropped = (upstream == 0) | (problem.has_labels() and problem.targets == IGNORED)
+    grad = _unit_gradient(problem) * jnp.expand_dims(upstream, problem.axis)
+    grad = jnp.where(jnp.expand_dims(is_dropped, problem.axis), 0, grad)
+    return grad.astype(problem.logits.dtype)
 
 
-def smooth_gradient(
-    logits: Array, targets: Array, upstream: Array, axis: int, spec: CrossEntropy
-) -> Array:
+def smooth_gradient(problem: Problem, upstream: Array) -> Array:
     """`gradient`, with a derivative where `upstream` is 0, and no NaN from a dropped row."""
-    is_dropped = (upstream == 0) & ~jnp.isfinite(logits.max(axis))
-    if targets.ndim < logits.ndim:
-        is_dropped |= (targets == IGNORED) | (upstream == 0) & _is_bad(targets, logits.shape[axis])
-        targets = jnp.where(is_dropped, 0, targets)
-    safe = jnp.where(jnp.expand_dims(is_dropped, axis), 0, logits)
-    scale = jnp.expand_dims(jnp.where(is_dropped, 0, upstream), axis)
-    return (_unit_gradient(safe, targets, axis, spec) * scale).astype(logits.dtype)
-
-
-def log_softmax(logits: Array, axis: int) -> Array:
-    rows = _measure(logits, logits, axis, 0)
-    return jnp.moveaxis(-rows.gaps - jnp.log1p(rows.statistics.rest)[..., None], -1, axis)
+    is_dropped = (upstream == 0) & ~jnp.isfinite(problem.logits.max(problem.axis))
+    if problem.has_labels():
+        is_dropped |= (problem.targets == IGNORED) | (upstream == 0) & _is_bad(problem)
+    scale = jnp.expand_dims(jnp.where(is_dropped, 0, upstream), problem.axis)
+    return (_unit_gradient(_blanked(problem, is_dropped)) * scale).astype(problem.logits.dtype)

@@ -1,4 +1,4 @@
-"""The loss and its derivatives as JAX primitives. The class axis is negative, so vmap leaves it be.
+"""The loss and its derivatives as JAX primitives.
 
 The loss's tangent is a primitive of its own, whose transpose is the gradient. On the CPU, the
 forward pass already writes the gradient of a mean, which the backward pass rescales if it must. A
@@ -8,8 +8,9 @@ That early gradient comes with a mask of the rows that are too small for the mea
 without it. The two are only ever extra operands, which formulas and derivatives pass over.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,23 +19,35 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.jax import _custom_call, _formulas
 from fused_xent.jax._custom_call import Step
+from fused_xent.jax._problem import Loss, Problem, for_logits, loss_type
 
 
-class _Options(NamedTuple):
-    axis: int
-    spec: CrossEntropy
-    likely_upstream: float | None = None  # None without an early gradient
+class _Form(NamedTuple):
+    """A primitive's operands are the leaves of a Problem, and then any others."""
 
-    def late(self) -> "_Options":
-        return self._replace(likely_upstream=None)
+    tree: Any
+    likely_upstream: float | None  # None without an early gradient
+
+    def read(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        count = self.tree.num_leaves
+        return self.tree.unflatten(operands[:count]), *operands[count:]
 
 
-def loss(logits: Array, targets: Array, axis: int, spec: CrossEntropy) -> Array:
-    logits = _shard_like_both(logits, targets, axis)
-    return _loss_p.bind(*_vary_alike(logits, targets), options=_Options(axis, spec))[0]  # type: ignore[no-any-return]
+def _bind(
+    primitive: Primitive, problem: Problem, *others: Array, likely_upstream: float | None = None
+) -> list[Array]:
+    leaves, tree = jax.tree.flatten(problem)
+    return primitive.bind(*leaves, *others, form=_Form(tree, likely_upstream))  # type: ignore[no-any-return]
+
+
+def row_losses(logits: Array, targets: Array, axis: int, loss: Loss) -> Array:
+    loss, is_valid = for_logits(loss, loss_type(logits), logits.shape[axis])
+    problem = Problem(_shard_like_both(logits, targets, axis), targets, loss, axis)
+    leaves, tree = jax.tree.flatten(problem)
+    (value,) = _bind(_loss_p, jax.tree.unflatten(tree, _vary_alike(*leaves)))
+    return value if is_valid is None else value * jnp.where(is_valid, 1, jnp.nan)
 
 
 def _shard_like_both(logits: Array, targets: Array, axis: int) -> Array:
@@ -71,152 +84,168 @@ def _vary_alike(*arrays: Array) -> list[Array]:
 
 def _always_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Under `disable_jit`, a primitive is still one step, whose inner NaNs concern nobody."""
-    compiled = jax.jit(function, static_argnames="options")
+    compiled = jax.jit(function, static_argnames="form")
 
-    def run(*operands: Any, **options: Any) -> Any:
+    def run(*operands: Any, form: _Form) -> Any:
         with jax.disable_jit(False):
-            return compiled(*operands, **options)
+            return compiled(*operands, form=form)
 
     return run
 
 
-def _define(
-    name: str, formula: Callable[..., list[Array]], result_types: Callable[..., Any]
-) -> Primitive:
+def _batch(
+    primitive: Primitive, operands: Any, dims: Any, form: _Form
+) -> tuple[list[Array], list[int]]:
+    """Options and weights that are not mapped stay as they are, so that the core can take them."""
+    size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+    moved = [batching.bdim_at_front(x, dim, size) for x, dim in zip(operands, dims, strict=True)]
+    (problem, *others), given, mapped = form.read(moved), form.read(operands)[0], form.read(dims)[0]
+
+    def lined_up(x: Array, unmoved: Array, dim: int | None, ndim: int) -> Array:
+        return unmoved if dim is None else jnp.expand_dims(x, range(1, 1 + ndim - x.ndim))
+
+    ndim, losses = problem.logits.ndim, (problem.loss, given.loss, mapped.loss)
+    traced = jax.tree.map(functools.partial(lined_up, ndim=ndim - 1), *(x.traced for x in losses))
+    weight = jax.tree.map(functools.partial(lined_up, ndim=ndim), *(x.weight for x in losses))
+    problem = dataclasses.replace(problem, loss=Loss(problem.loss.known, traced, weight))
+    results = _bind(primitive, problem, *others, likely_upstream=form.likely_upstream)
+    return results, [0] * len(results)
+
+
+def _define(name: str, lowering: Callable[..., Any], result_types: Callable[..., Any]) -> Primitive:
     primitive = Primitive(f"fused_xent_{name}")
     primitive.multiple_results = True
-
-    def batch(operands: Any, dims: Any, options: _Options) -> tuple[list[Array], list[int]]:
-        pairs = list(zip(operands, dims, strict=True))
-        size = next(x.shape[dim] for x, dim in pairs if dim is not None)
-        results = primitive.bind(
-            *(batching.bdim_at_front(x, dim, size) for x, dim in pairs), options=options
-        )
-        return results, [0] * len(results)
-
-    primitive.def_impl(
-        _always_compiled(lambda *operands, options: primitive.bind(*operands, options=options))
-    )
+    primitive.def_impl(_always_compiled(lambda *given, form: primitive.bind(*given, form=form)))
     primitive.def_abstract_eval(result_types)
-    batching.primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, mlir.lower_fun(formula))
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    # A cached lowering would not see where its operands come from.
+    mlir.register_lowering(primitive, lowering, cacheable=False)
     return primitive
 
 
-def _per_row_type(logits: Any, *_: Any, options: _Options) -> Any:
-    return jax.make_jaxpr(lambda x: x.sum(options.axis, _formulas.loss_type(x)))(logits).out_avals
+def _per_row_type(*types: Any, form: _Form) -> Any:
+    axis = form.read(types)[0].axis
+    return jax.make_jaxpr(lambda x: x.sum(axis, loss_type(x)))(types[0]).out_avals
 
 
-def _gradient_type(logits: Any, *_: Any, options: _Options) -> Any:
+def _gradient_type(logits: Any, *_: Any, form: _Form) -> Any:
     return [logits.update(weak_type=False)]
 
 
-def _loss_types(logits: Any, _: Any, options: _Options) -> Any:
-    (value,) = _per_row_type(logits, options=options)
-    if not options.likely_upstream:
+def _loss_types(*types: Any, form: _Form) -> Any:
+    (value,) = _per_row_type(*types, form=form)
+    if not form.likely_upstream:
         return [value]
-    return [value, value.update(dtype=jnp.dtype(bool)), *_gradient_type(logits, options=options)]
+    return [value, value.update(dtype=jnp.dtype(bool)), *_gradient_type(*types, form=form)]
 
 
-def _loss(logits: Array, targets: Array, options: _Options) -> list[Array]:
-    value = _formulas.loss(logits, targets, options.axis, options.spec)
-    if not options.likely_upstream:
+def _loss(*operands: Array, form: _Form) -> list[Array]:
+    (problem,) = form.read(operands)
+    value = _formulas.loss(problem)
+    if not form.likely_upstream:
         return [value]
-    is_unscaled = jnp.ones_like(value, bool)
-    return [value, is_unscaled, *_gradient(logits, targets, jnp.ones_like(value), options=options)]
+    return [value, jnp.ones_like(value, bool), _formulas.gradient(problem, jnp.ones_like(value))]
 
 
-def _gradient(
-    logits: Array, targets: Array, upstream: Array, *_: Array, options: _Options
-) -> list[Array]:
-    return [_formulas.gradient(logits, targets, upstream, options.axis, options.spec)]
+def _gradient(*operands: Array, form: _Form) -> list[Array]:
+    return [_formulas.gradient(*form.read(operands)[:2])]
 
 
-def _smooth_gradient(
-    logits: Array, targets: Array, upstream: Array, options: _Options
-) -> list[Array]:
-    return [_formulas.smooth_gradient(logits, targets, upstream, options.axis, options.spec)]
+def _smooth_gradient(*operands: Array, form: _Form) -> list[Array]:
+    return [_formulas.smooth_gradient(*form.read(operands))]
 
 
-def _tangent(
-    logits: Array, targets: Array, d_logits: Array, *early: Array, options: _Options
-) -> list[Array]:
-    z = logits.astype(_formulas.loss_type(logits))
-    (grad,) = _gradient_p.bind(
-        z, targets, jnp.ones_like(z.sum(options.axis)), *early, options=options
-    )
-    return [(grad * d_logits.astype(z.dtype)).sum(options.axis)]
+def _tangent(*operands: Array, form: _Form) -> list[Array]:
+    problem, d_logits, *early = form.read(operands)
+    z = problem.logits.astype(loss_type(problem.logits))
+    wide, ones = dataclasses.replace(problem, logits=z), jnp.ones_like(z.sum(problem.axis))
+    (grad,) = _bind(_gradient_p, wide, ones, *early, likely_upstream=form.likely_upstream)
+    return [(grad * d_logits.astype(z.dtype)).sum(problem.axis)]
 
 
-def _lower_loss(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options) -> Any:
-    axis, spec, likely_upstream = options
-    lowered = _custom_call.lower(ctx, Step.LOSS, operands, axis, spec, likely_upstream or 1)
-    return lowered or mlir.lower_fun(_loss)(ctx, *operands, options=options)
-
-
-def _lower_gradient(ctx: mlir.LoweringRuleContext, *operands: Any, options: _Options) -> Any:
-    axis, spec, likely_upstream = options
-    step, used = (Step.RESCALE, (4, 3, 2)) if likely_upstream else (Step.GRADIENT, (0, 1, 2))
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, form: _Form) -> Any:
+    """For the loss and the gradient."""
+    (problem, *others), count = form.read(ctx.avals_in), form.tree.num_leaves
+    if not _custom_call.serves(ctx, problem):
+        return mlir.lower_fun(_gradient if others else _loss)(ctx, *operands, form=form)
+    step, used = Step.LOSS, [*range(count)]
+    if others and form.likely_upstream:
+        step, used = Step.RESCALE, [count + 2, count + 1, count]
+    elif others:
+        step, used = Step.GRADIENT, [0, 1, count, *range(2, count)]
     narrowed = ctx.replace(avals_in=[ctx.avals_in[i] for i in used])
-    lowered = _custom_call.lower(
-        narrowed, step, [operands[i] for i in used], axis, spec, likely_upstream or 1
-    )
-    return lowered or mlir.lower_fun(_gradient)(ctx, *operands, options=options)
+    chosen = [operands[i] for i in used]
+    return _custom_call.lower(narrowed, step, chosen, problem, form.likely_upstream or 1)
 
 
-def _with_early_gradient(logits: Array, options: _Options) -> _Options:
-    rows = logits.size // logits.shape[options.axis]  # It is symbolic in some exports.
+def _likely_upstream(problem: Problem) -> float | None:
+    """That of a mean, or None if an early gradient would not pay."""
+    logits = problem.logits
+    rows = logits.size // logits.shape[problem.axis]  # It is symbolic in some exports.
     if logits.dtype.itemsize == 2 or not isinstance(rows, int) or not _custom_call.is_likely():
-        return options
-    return options._replace(likely_upstream=options.likely_upstream or 1 / max(rows, 1))
+        return None
+    return 1 / max(rows, 1)
 
 
-def _loss_jvp(primals: Any, tangents: Any, options: _Options) -> tuple[list[Array], list[Any]]:
-    (logits, targets), (d_logits, d_targets), (axis, spec, _) = primals, tangents, options
-    has_tangent = not isinstance(d_logits, ad.Zero)
-    inner = _with_early_gradient(logits, options) if has_tangent else options
-    value, *early = _loss_p.bind(*primals, options=inner)
-    parts = _tangent_p.bind(*primals, d_logits, *early, options=inner) if has_tangent else []
-    if not isinstance(d_targets, ad.Zero) and targets.ndim == logits.ndim:
-        log_p = _formulas.log_softmax(logits, axis)
-        log_p = jnp.where((targets == 0) & jnp.isinf(log_p), 0, log_p)
-        of_targets = (spec.label_smoothing - 1) * (d_targets.astype(value.dtype) * log_p).sum(axis)
-        parts = [*parts, of_targets]
+def _partial_jvp(function: Callable[..., Any], primals: Any, tangents: dict[int, Array]) -> Any:
+    """The tangent of `function`, with only the operands at these positions as variables."""
+
+    def of_variables(variables: dict[int, Array]) -> Any:
+        return function(*(variables.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_variables, [{i: primals[i] for i in tangents}], [tangents])
+
+
+def _present(tangents: Any) -> dict[int, Array]:
+    return {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+
+def _smooth_loss(*operands: Array, form: _Form) -> Array:
+    return _formulas.smooth_loss(*form.read(operands))
+
+
+def _loss_jvp(primals: Any, tangents: Any, form: _Form) -> tuple[list[Array], list[Any]]:
+    (problem,), tangents, likely = form.read(primals), _present(tangents), form.likely_upstream
+    if (d_logits := tangents.pop(0, None)) is not None:
+        likely = likely or _likely_upstream(problem)
+    (value, *early), parts = _bind(_loss_p, problem, likely_upstream=likely), []
+    if d_logits is not None:
+        parts += _bind(_tangent_p, problem, d_logits, *early, likely_upstream=likely)
+    if tangents:  # Those of probabilities, class weights and options have no kernel.
+        formula = functools.partial(_compiled_smooth_loss, form=form)
+        parts.append(_partial_jvp(formula, primals, tangents)[1])
     d_value = functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(value)
-    early = early if options.likely_upstream else []
+    early = early if form.likely_upstream else []
     return [value, *early], [d_value, *(ad.Zero(jax.typeof(x).to_tangent_aval()) for x in early)]
 
 
 def _jvp_by(formula: Callable[..., list[Array]]) -> Callable[..., Any]:
-    def rule(primals: Any, tangents: Any, options: _Options) -> Any:
-        tangents = tuple(map(ad.instantiate_zeros, tangents[:3]))
-        return jax.jvp(
-            functools.partial(compiled, options=options.late()), tuple(primals[:3]), tangents
-        )
+    def rule(primals: Any, tangents: Any, form: _Form) -> Any:
+        late, used = form._replace(likely_upstream=None), form.tree.num_leaves + 1
+        function = functools.partial(compiled, form=late)
+        return _partial_jvp(function, primals[:used], _present(tangents[:used]))
 
     compiled = _always_compiled(formula)
     return rule
 
 
 def _transpose_to(other: Primitive) -> Callable[..., Any]:
-    """The tangent and the gradient are each other's transposes in their third operands."""
+    """The tangent and the gradient are each other's transposes in the operand after the Problem."""
 
-    def rule(
-        cotangents: Any, logits: Array, targets: Array, _: Any, *early: Array, options: _Options
-    ) -> Any:
-        transposed = None
-        if not isinstance(cotangents[0], ad.Zero):
-            (transposed,) = other.bind(logits, targets, cotangents[0], *early, options=options)
-        return None, None, transposed, *[None] * len(early)
+    def rule(cotangents: Any, *operands: Any, form: _Form) -> Any:
+        (problem, _, *early), transposed = form.read(operands), None
+        if not isinstance(cotangent := cotangents[0], ad.Zero):
+            likely = form.likely_upstream
+            (transposed,) = _bind(other, problem, cotangent, *early, likely_upstream=likely)
+        return *[None] * form.tree.num_leaves, transposed, *[None] * len(early)
 
     return rule
 
 
-_loss_p = _define("loss", _loss, _loss_types)
-_gradient_p = _define("gradient", _gradient, _gradient_type)
-_tangent_p = _define("tangent", _tangent, _per_row_type)
-mlir.register_lowering(_loss_p, _lower_loss, "cpu")
-mlir.register_lowering(_gradient_p, _lower_gradient, "cpu")
+_compiled_smooth_loss = _always_compiled(_smooth_loss)
+_loss_p = _define("loss", _lower, _loss_types)
+_gradient_p = _define("gradient", _lower, _gradient_type)
+_tangent_p = _define("tangent", mlir.lower_fun(_tangent), _per_row_type)
 ad.primitive_jvps[_loss_p] = _loss_jvp
 ad.primitive_jvps[_gradient_p] = _jvp_by(_smooth_gradient)
 ad.primitive_jvps[_tangent_p] = _jvp_by(_tangent)

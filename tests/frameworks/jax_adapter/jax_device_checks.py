@@ -69,3 +69,44 @@ with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)):
 function = ours.softmax_cross_entropy_with_integer_labels
 operands = jnp.asarray(LOGITS[:4]), TARGETS[function.__name__][:4]
 close(jax.pmap(step(function))(*operands), jax.vmap(step(function))(*operands))
+
+for kind in AxisType.Auto, AxisType.Explicit:
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+    # The options and the class weights have no rows, and are on every device.
+    x, y = (jax.device_put(a, NamedSharding(mesh, jax.P("a"))) for a in operands)
+    weighted = jax.jit(
+        lambda x, y, w, t: step(functools.partial(function, weight=w, temperature=t))(x, y)
+    )
+    with jax.set_mesh(mesh):
+        got = weighted(x, y, 1 + LOGITS[0, 0], 0.5)
+    close(got, weighted(*operands, 1 + LOGITS[0, 0], 0.5))
+
+    hidden = np.cos(np.arange(4 * 22 * 8, dtype="float32")).reshape(4, 22, 8)
+    layer = hidden, LOGITS[:, 0], np.arange(4 * 22, dtype="int32").reshape(4, 22)
+    linear = functools.partial(ours.linear_softmax_cross_entropy_with_integer_labels, chunk_size=32)
+    linear_step = jax.jit(jax.value_and_grad(lambda *a, f=linear: f(*a).mean(), (0, 1)))
+    plain = jax.value_and_grad(lambda x, w, y: function(x @ w, y).mean(), (0, 1))
+    for rows, of_kernel in [
+        ((("a", "b"),), ()),
+        (("a", "b"), ()),
+        ((None, "b"), ()),
+        (("a",), (None, "b")),
+        (("a",), ("a",)),
+    ]:
+        specs = (NamedSharding(mesh, jax.P(*spec)) for spec in (rows, of_kernel, rows))
+        placed = [jax.device_put(*pair) for pair in zip(layer, specs, strict=True)]
+        with jax.set_mesh(mesh):
+            compiled = linear_step.lower(*placed).compile()
+            got = compiled(*placed)
+        close(got, plain(*layer))
+        assert got[1][0].sharding.is_equivalent_to(placed[0].sharding, 3)
+        if not of_kernel:
+            moves = re.findall(r"(all-gather|all-to-all|collective-permute)\(", compiled.as_text())
+            assert not moves, (kind, rows, moves)
+
+    specs = jax.P("a"), jax.P(), jax.P("a")
+    mapped = jax.shard_map(linear, mesh=mesh, in_specs=specs, out_specs=jax.P("a"))
+    placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(layer, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        got = jax.jit(jax.value_and_grad(lambda *a, f=mapped: f(*a).mean(), (0, 1)))(*placed)
+    close(got, plain(*layer))

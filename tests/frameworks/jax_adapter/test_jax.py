@@ -23,10 +23,19 @@ from jax.test_util import check_grads
 import fused_xent.jax as ours
 from fused_xent._spec.cross_entropy import CrossEntropy
 from fused_xent.jax import _formulas
+from fused_xent.jax._problem import Loss, Problem
 
 pytestmark = pytest.mark.usefixtures("jax_core_at_any_size")
 NAMES = ["softmax_cross_entropy", "softmax_cross_entropy_with_integer_labels"]
 with_labels = ours.softmax_cross_entropy_with_integer_labels
+OPTIONS = {
+    "weight": np.array([1, 0.5, 3, 2, 0.25]),
+    "label_smoothing": 0.1,
+    "temperature": 0.7,
+    "softcap": 2.0,
+    "z_loss": 0.01,
+}
+FOCAL = {name: x for name, x in OPTIONS.items() if name != "label_smoothing"} | {"focal_gamma": 1.5}
 
 
 def problem(name, shape=(4, 3, 5), axis=-1, dtype="float32"):
@@ -204,8 +213,8 @@ def test_ignore_index_is_compared_by_value_and_can_be_off():
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("traced", [False, True])
-def test_smoothing_and_the_z_loss(name, masked, traced):
-    (x, y), options = problem(name, (4, 5)), {"label_smoothing": 0.1, "z_loss": 0.01}
+def test_options(name, masked, traced):
+    (x, y), options = problem(name, (4, 5)), dict(OPTIONS)
     if name == NAMES[1]:
         y[0] = -100
     want = fused_xent.fused_softmax_xent(x, y, reduction="sum", **options)
@@ -213,6 +222,7 @@ def test_smoothing_and_the_z_loss(name, masked, traced):
     if masked:  # A class that is left out changes nothing.
         x, where = np.c_[x, x[:, 0]], np.arange(6)[None] < 5
         y = y if y.ndim == 1 else np.c_[y, y[:, 0]]
+        options["weight"] = np.r_[options["weight"], 7]
 
     def total(x, options):
         return getattr(ours, name)(x, y, where=where, **options).sum()
@@ -222,14 +232,79 @@ def test_smoothing_and_the_z_loss(name, masked, traced):
     assert not grad[:, 5:].any()
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_options_have_two_derivatives(name):
+@pytest.mark.parametrize(
+    ("name", "options"), [(NAMES[0], OPTIONS), (NAMES[1], OPTIONS), (NAMES[1], FOCAL)]
+)
+def test_options_have_two_derivatives(name, options):
     with jax.enable_x64():
-        x, y = problem(name, (2, 3), dtype="float64")
-        function = functools.partial(getattr(ours, name), label_smoothing=0.2, z_loss=0.1)
-        check_grads(
-            *((function, (x, y)) if name == NAMES[0] else (lambda x: function(x, y), (x,))), order=2
+        x, y = problem(name, (2, 5), dtype="float64")
+        if name == NAMES[1]:
+            x[0, y[0] - 1] = -np.inf if options is FOCAL else 1
+
+        @jax.jit
+        def function(shift, options):
+            return getattr(ours, name)(x + shift, y, **options)
+
+        check_grads(function, (np.zeros_like(x), options), order=2, eps=1e-5)
+
+
+def test_a_row_that_does_not_count_adds_nothing_to_the_gradients_of_options():
+    x, y = problem(NAMES[1], (4, 5))
+    x[0], y[:2] = np.nan, (-100, -1)
+
+    def gradients(x, y):
+        return jax.grad(lambda options: jnp.where(y >= 0, with_labels(x, y, **options), 0).sum())(
+            OPTIONS
         )
+
+    close(gradients(x, y), gradients(x[2:], y[2:]))
+
+
+@pytest.mark.parametrize("mapped", ["temperature", "weight"])
+@pytest.mark.parametrize("axis", [0, 2])
+def test_options_under_nested_vmap(mapped, axis):
+    x, y = problem(NAMES[1], (5, 3, 5), axis)
+    values = jnp.stack([OPTIONS[mapped], 2 * OPTIONS[mapped]])
+
+    def step(x, value):
+        options = OPTIONS | {mapped: value}
+        return jax.value_and_grad(lambda x: with_labels(x, y, axis, **options).sum())(x)
+
+    xs, over_values = jnp.stack([x, -x, x * x]), jax.vmap(step, (None, 0))
+    want = jax.lax.map(lambda x: jax.lax.map(functools.partial(step, x), values), xs)
+    with jax.numpy_rank_promotion("raise"):
+        close(jax.vmap(over_values, (0, None))(xs, values), want)
+        close(jax.vmap(jax.vmap(step, (0, None)), (None, 0), 1)(xs, values), want)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.0},
+        {"softcap": np.inf},
+        {"z_loss": np.nan},
+        {"label_smoothing": 1.5},
+        {"label_smoothing": 0.1, "focal_gamma": 2.0},
+    ],
+    ids=str,
+)
+def test_a_traced_option_out_of_range_gives_nan(options):
+    x, y = problem(NAMES[1])
+    for where in [None] if len(options) > 1 else [None, np.ones(x.shape, bool)]:
+        step = jax.value_and_grad(
+            lambda x, options, w=where: with_labels(x, y, -1, w, **options).sum()
+        )
+        assert all(np.isnan(result).all() for result in jax.jit(step)(x, options))
+
+
+@pytest.mark.parametrize("temperature", [0.25, 3.0])
+def test_a_tiny_early_gradient_keeps_its_weight_and_temperature(temperature):
+    x, y = np.float32([[80, 0], [1, 0]] * 2) * temperature, np.zeros(4, int)
+    options = {"weight": np.array([5.0, 1]), "temperature": temperature}
+    want = fused_xent.fused_softmax_xent(x, y, normalizer=4, **options).grad
+    np.testing.assert_allclose(
+        jax.grad(lambda x: with_labels(x, y, **options).mean())(x), want, 1e-5
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -299,6 +374,8 @@ def test_odd_and_bad_arguments():
         with_labels(jnp.zeros((2, 3)), jnp.zeros(2))
     with pytest.raises(ValueError, match="label_smoothing must be from 0 to 1"):
         with_labels(jnp.zeros(3), 0, label_smoothing=2)
+    with pytest.raises(ValueError, match=r"weight must be real and have shape \(3,\)"):
+        with_labels(jnp.zeros(3), 0, weight=[1, 2])
     with pytest.raises(ValueError, match="labels must have shape"):
         with_labels(jnp.zeros((2, 3)), jnp.zeros((2, 3), int))
 
@@ -306,12 +383,12 @@ def test_odd_and_bad_arguments():
 def test_the_formulas_for_other_platforms_keep_the_edges():
     x = np.float32([[20, 0, -np.inf], [3e8] * 3, [0, np.inf, 0], [1, 2, -np.inf], [np.nan] * 3])
     y, upstream = np.array([0, 1, 0, 2, 0]), np.float32([1, 2, 1, 1, 0])
-    options, x = {"axis": -1, "spec": CrossEntropy()}, jnp.asarray(x)
+    given = Problem(jnp.asarray(x), y, Loss(CrossEntropy()), -1)
     np.testing.assert_allclose(
-        _formulas.loss(x, y, **options), fused_xent.cross_entropy(x, y, reduction="none"), rtol=1e-5
+        _formulas.loss(given), fused_xent.cross_entropy(x, y, reduction="none"), rtol=1e-5
     )
     want = fused_xent.fused_softmax_xent(x, y, reduction="none", sample_weight=upstream).grad
-    np.testing.assert_allclose(_formulas.gradient(x, y, upstream, **options), want, rtol=1e-5)
+    np.testing.assert_allclose(_formulas.gradient(given, upstream), want, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:3], ids=str)

@@ -53,6 +53,16 @@ def test_the_cpu_runs_the_core_and_no_python():
     assert "callback" not in text
 
 
+def test_the_core_takes_every_option_and_one_upstream_gradient_for_a_mean():
+    def mean(x, weight):
+        options = {"weight": weight, "temperature": 0.5, "softcap": 9, "focal_gamma": 2}
+        return getattr(ours, NAMES[1])(x, jnp.arange(2), **options).mean()
+
+    text = jax.jit(jax.grad(mean)).lower(jnp.zeros((2, 4096)), jnp.ones(4096)).as_text()
+    assert "stablehlo.exponential" not in text
+    assert "tensor<2xi1>, tensor<f32>) -> tensor<2x4096xf32>" in text
+
+
 def test_another_ffi_version_gets_the_formulas(tmp_path):
     header = tmp_path / "xla/ffi/api/c_api.h"
     header.parent.mkdir(parents=True)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from random_problems import harden, random_logits, random_targets, seeded
+from random_problems import harden, random_logits, random_options, random_targets, seeded
 from support import check
 
 jax = pytest.importorskip("jax")
@@ -14,11 +14,12 @@ jax = pytest.importorskip("jax")
 import jax.numpy as jnp
 from jax import export
 
+from fused_xent._spec.cross_entropy import RANGES
 from fused_xent.jax import softmax_cross_entropy, softmax_cross_entropy_with_integer_labels
 
 
-def reverse(losses_of, logits, targets, upstream):
-    losses, pull_back = jax.vjp(lambda x: losses_of(x, targets), logits)
+def reverse(losses_of, logits, targets, upstream, traced):
+    losses, pull_back = jax.vjp(lambda x: losses_of(x, targets, **traced), logits)
     return losses, pull_back(upstream.astype(losses.dtype))[0]
 
 
@@ -32,24 +33,22 @@ def under_a_second_derivative(losses_of, logits, *others):
     return jax.jvp(lambda x: reverse(losses_of, x, *others), [logits], [jnp.ones_like(logits)])[0]
 
 
-def make_xent(way):
+def make_xent(way, traced_names):
     """The upstream gradient stands for the row weights, and 0 there for an ignored label."""
 
-    @functools.partial(jax.jit, static_argnums=(3, 4, 5))
-    def run(logits, targets, upstream, axis, label_smoothing, z_loss):
+    @functools.partial(jax.jit, static_argnums=(3, 4))
+    def run(logits, targets, upstream, axis, known, traced):
         soft = targets.shape == logits.shape
         function = softmax_cross_entropy if soft else softmax_cross_entropy_with_integer_labels
-        options = {"axis": axis, "label_smoothing": label_smoothing, "z_loss": z_loss}
-        return way(functools.partial(function, **options), logits, targets, upstream)
+        losses_of = functools.partial(function, axis=axis, **dict(known))
+        return way(losses_of, logits, targets, upstream, traced)
 
-    def xent(
-        logits, targets, sample_weight, axis, reduction, label_smoothing, z_loss, ignore_index=None
-    ):
+    def xent(logits, targets, sample_weight, axis, reduction, ignore_index=None, **options):
         if ignore_index is not None:
             sample_weight = np.where(targets.astype(int) == ignore_index, 0, sample_weight)
-        losses, grad = map(
-            np.asarray, run(logits, targets, sample_weight, axis, label_smoothing, z_loss)
-        )
+        traced = {name: x for name, x in options.items() if name in traced_names}
+        known = tuple((name, x) for name, x in options.items() if name not in traced)
+        losses, grad = map(np.asarray, run(logits, targets, sample_weight, axis, known, traced))
         losses = np.where(sample_weight == 0, 0, losses) * sample_weight.astype(losses.dtype)
         return SimpleNamespace(loss=losses, grad=grad)
 
@@ -62,21 +61,19 @@ def make_xent(way):
 )
 @pytest.mark.usefixtures("jax_core_at_any_size")
 def test_random_problems(way, seeds):
-    xent = make_xent(way)
     for seed in seeds:
         with seeded(seed) as rng, jax.enable_x64():
             batch_shape = tuple(rng.integers(1, 12, rng.choice([0, 1, 1, 2, 2])).tolist())
             logits, dtype, axis = random_logits(rng, batch_shape, int(rng.integers(1, 40)))
             rows = np.array(rng.choice([0, 0.25, 1, -2], batch_shape))
-            options = {"axis": axis, "reduction": "none", "sample_weight": rows}
-            targets = random_targets(rng, logits, options, focal=False)
+            drawn = random_options(rng, batch_shape, logits.shape[axis])
+            options = {name: drawn[name] for name in ("weight", *RANGES) if name in drawn}
+            options |= {"axis": axis, "reduction": "none", "sample_weight": rows}
+            targets = random_targets(rng, logits, options)
             targets = harden(rng, batch_shape, dtype, targets, options)
             if targets.shape == batch_shape and targets.dtype.kind not in "iu":
                 targets = targets.astype(np.int32)
-            options |= {
-                "label_smoothing": rng.choice([0, 0, 0.1]),
-                "z_loss": rng.choice([0, 0, 0.01]),
-            }
+            xent = make_xent(way, ["weight", *(name for name in RANGES if rng.random() < 0.3)])
             # Each compilation serves several sets of values.
             for _ in range(5):
                 logits = rng.permuted(logits)

@@ -1,0 +1,138 @@
+"""The linear form: a loop over chunks of rows, whose logits the backward pass computes again."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from fused_xent._backends.protocol import LOSS_TYPES
+from fused_xent._host.chunks import even_chunk_size, most_chunk_rows
+from fused_xent._inputs.linear import check_linear_shapes
+from fused_xent.jax import _primitives
+from fused_xent.jax._problem import IGNORED, Loss, loss_type, standard_labels
+
+
+@jax.custom_jvp
+def _product(x: Array, kernel: Array, wide_kernel: Array, is_ignored: Array) -> Array:
+    """The kernel's gradient goes to its wide copy, so that the chunks add up in float32.
+
+    Nothing reads the values of that copy, so XLA never makes it.
+    """
+    return jnp.dot(x, kernel, preferred_element_type=wide_kernel.dtype)
+
+
+def _product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, kernel, _, is_ignored), (d_x, _, d_kernel, _) = primals, tangents
+    logits = _product(*primals)
+    # These have the layer's own type, so the products of the backward pass have its speed.
+    parts = [] if isinstance(d_x, SymbolicZero) else [jnp.dot(d_x, kernel)]
+    if not isinstance(d_kernel, SymbolicZero):
+        # An ignored row may hold NaN, which its gradient of 0 would carry into the kernel's.
+        parts.append(jnp.dot(jnp.where(is_ignored[..., None], 0, x), d_kernel.astype(x.dtype)))
+    return logits, functools.reduce(jnp.add, parts).astype(logits.dtype)
+
+
+_product.defjvp(_product_jvp, symbolic_zeros=True)
+
+
+def _reshape(x: Array, axes: list[tuple[int, Any]]) -> Array:
+    """Each axis has a length and its explicit mesh axes, which JAX could not infer."""
+    shape, spec = zip(*axes, strict=True)
+    sharding = jax.typeof(x).sharding.update(spec=jax.P(*spec)) if any(spec) else None
+    return jax.lax.reshape(x, shape, out_sharding=sharding)
+
+
+class _Groups:
+    """Puts the rows in groups that each lie on one device, however the batch axes are sharded.
+
+    The shards of an axis divide both its length and the number of devices. So an axis is split
+    into the greatest such divisor, which may be sharded, and a remainder, which is not.
+    """
+
+    def __init__(self, batch_shape: tuple[int, ...], devices: int) -> None:
+        self._batch_shape = batch_shape
+        # A length is symbolic in some exports.
+        self.shape = [math.gcd(n, devices) if isinstance(n, int) else 1 for n in batch_shape]
+        self._within = [n // groups for n, groups in zip(batch_shape, self.shape, strict=True)]
+        self._axes = range(0, 2 * len(batch_shape), 2), range(len(batch_shape))
+
+    def split(self, x: Array) -> Array:
+        """From the batch axes to those of the groups, and one for the rows of a group."""
+        count, spec = len(self.shape), tuple(jax.typeof(x).sharding.spec)
+        others = list(zip(x.shape[count:], spec[count:], strict=True))
+        groups = list(zip(self.shape, spec[:count], strict=True))
+        pairs = [a for g, n in zip(groups, self._within, strict=True) for a in (g, (n, None))]
+        grouped = jnp.moveaxis(_reshape(x, [*pairs, *others]), *self._axes)
+        return _reshape(grouped, [*groups, (math.prod(self._within), None), *others])
+
+    def join(self, x: Array) -> Array:
+        """The inverse of `split`, for one number a row."""
+        spec = tuple(jax.typeof(x).sharding.spec)[:-1]
+        axes = [*zip(self.shape, spec, strict=True), *((n, None) for n in self._within)]
+        paired = jnp.moveaxis(_reshape(x, axes), *reversed(self._axes))
+        return _reshape(paired, list(zip(self._batch_shape, spec, strict=True)))
+
+
+def _in_chunks(
+    of_rows: Callable[[Array, Array], Array], hidden: Array, labels: Array, most: int
+) -> Array:
+    """Along the labels' last axis. The last chunk overlaps, because padding would copy `hidden`."""
+    (*others, rows), axis = labels.shape, labels.ndim - 1
+    size = even_chunk_size(rows, most) if isinstance(rows, int) else jax.core.min_dim(rows, most)
+    count = (rows + size - 1) // size
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_chunk(first: Array) -> Array:
+        x, y = (jax.lax.dynamic_slice_in_dim(a, first, size, axis) for a in (hidden, labels))
+        return of_rows(x, y)
+
+    chunks = jax.lax.map(of_chunk, size * jnp.arange(count))
+    losses = jnp.moveaxis(chunks, 0, -2).reshape([*others, count * size])
+    losses = jax.lax.dynamic_update_slice_in_dim(losses, chunks[-1], rows - size, axis)
+    return jax.lax.slice_in_dim(losses, 0, rows, axis=axis)
+
+
+@functools.partial(jax.jit, static_argnames=("ignore_index", "chunk_size"))
+def row_losses(
+    hidden: Array,
+    kernel: Array,
+    bias: Array | None,
+    labels: Array,
+    loss: Loss,
+    ignore_index: int | None,
+    chunk_size: int | None,
+) -> Array:
+    axes = check_linear_shapes(("hidden", "kernel", "bias"), hidden, kernel, bias, class_axis=1)
+    if not axes.is_per_row(labels.shape):
+        raise ValueError(f"labels must have shape {axes.batch_shape}, got {labels.shape}")
+    labels = standard_labels(jnp, labels, ignore_index).reshape(axes.batch_shape)
+    if (dtype := jnp.result_type(hidden, kernel)) not in LOSS_TYPES:
+        raise TypeError(f"hidden @ kernel must be of a real floating type, got {dtype}")
+    wide_kernel = kernel.astype(loss_type(narrow_kernel := kernel.astype(dtype)))
+    bias = None if bias is None else bias.astype(wide_kernel.dtype)
+
+    mesh = jax.typeof(hidden).sharding.mesh
+    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    groups = _Groups(axes.batch_shape, jax.device_count() if mesh.empty else devices)
+    most = chunk_size or devices * most_chunk_rows(axes.classes * wide_kernel.dtype.itemsize)
+
+    def of_rows(x: Array, y: Array) -> Array:
+        logits = _product(x.astype(dtype), narrow_kernel, wide_kernel, y == IGNORED)
+        if bias is not None:
+            logits += jax.lax.broadcast_to_rank(bias, logits.ndim)
+        return _primitives.row_losses(logits, y, -1, loss)
+
+    # Chunks save nothing where the logits are no larger than `hidden`.
+    is_narrow = chunk_size is None and axes.classes <= len(kernel)
+    if is_narrow or (isinstance(labels.size, int) and labels.size <= most):
+        return of_rows(hidden, labels)
+    if jax.default_backend() == "cpu":
+        # There XLA would convert all of a half-typed gradient in order to add a chunk's to it.
+        hidden = hidden.astype(wide_kernel.dtype)
+    most = max(1, most // math.prod(groups.shape))
+    return groups.join(_in_chunks(of_rows, groups.split(hidden), groups.split(labels), most))
