@@ -70,7 +70,7 @@ def test_shards(measure, shape, name):
 @pytest.mark.parametrize("name", ["fused-xent", "optax"])
 @pytest.mark.parametrize(
     "shape",
-    [(16, 10), (300000, 4), (16384, 100), (256, 1000), (8192, 1000), (1024, 50257)],
+    [(16, 10), (100, 100), (300000, 4), (16384, 100), (256, 1000), (8192, 1000), (1024, 50257)],
     ids=str,
 )
 def test_jax(measure, shape, name):

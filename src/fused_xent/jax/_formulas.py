@@ -70,11 +70,15 @@ def _evaluate(problem: Problem) -> _Rows:
     if not has_labels:
         q = jnp.moveaxis(problem.targets, problem.axis, -1).astype(z.dtype)
         masses = q if masses is None else (1 - per_class["label_smoothing"]) * q + masses
-    if problem.loss.weight is not None:
-        weight = jnp.zeros_like(z) + jax.lax.broadcast_to_rank(problem.loss.weight, x.ndim)
-        masses = None if masses is None else masses * weight
-        if label_weight is not None:
-            label_weight *= _pick(weight, pivot, is_pivot)
+    if (weight := problem.loss.weight) is not None:
+        by_class = jax.lax.broadcast_to_rank(weight, x.ndim)
+        masses = None if masses is None else masses * by_class
+        if label_weight is not None and weight.ndim == 1:
+            sharding = jax.typeof(problem.targets).sharding
+            sharding = sharding if sharding.mesh.explicit_axes else None
+            label_weight *= weight.at[problem.targets].get(mode="clip", out_sharding=sharding)
+        elif label_weight is not None:
+            label_weight *= _pick(jnp.zeros_like(z) + by_class, pivot, is_pivot)
 
     gaps, pivot_gap = _cooled(top[..., None] - z, per_class), _cooled(top - at_pivot, per_row)
     statistics = stages.measure(jnp, top, gaps, is_pivot, pivot_gap, masses)
@@ -100,6 +104,31 @@ def smooth_loss(problem: Problem) -> Array:
         return loss(problem)
     is_dropped = (problem.targets == IGNORED) | _is_bad(problem)
     return jnp.where(is_dropped, 0, loss(_blanked(problem, is_dropped)))
+
+
+def tangent_of_probabilities(problem: Problem, d_targets: Array) -> Array:
+    """A plain log-softmax is exact enough here: it cancels only where it is least in its row."""
+    x, options = jnp.moveaxis(problem.logits, problem.axis, -1), _options(problem, True)
+    z = _capped(x, options)
+    gaps = _cooled(jax.lax.stop_gradient(z).max(-1, keepdims=True) - z, options)
+    surprises = gaps + jnp.log(jnp.exp(-gaps).sum(-1, keepdims=True))
+    q, d_q = (jnp.moveaxis(a, problem.axis, -1) for a in (problem.targets, d_targets))
+    slopes = jnp.where((q == 0) & jnp.isinf(surprises), 0, surprises)
+    if problem.loss.weight is not None:
+        slopes *= jax.lax.broadcast_to_rank(problem.loss.weight, x.ndim)
+    return (slopes * (1 - options.get("label_smoothing", 0)) * d_q.astype(z.dtype)).sum(-1)  # type: ignore[no-any-return]
+
+
+def logits_tangent(problem: Problem, d_temperature: Array) -> Array | None:
+    """The change of the logits that acts as this one of the temperature, if there is a simple one.
+
+    A half type has none, because its gradient is rounded.
+    """
+    x, options = problem.logits, problem.loss.options()
+    if d_temperature.ndim or x.dtype.itemsize == 2 or options.keys() & {"softcap", "z_loss"}:
+        return None
+    gaps = jax.lax.stop_gradient(x).max(problem.axis, keepdims=True) - x
+    return jnp.where(jnp.isfinite(gaps), gaps, 0) * (d_temperature / options["temperature"])  # type: ignore[no-any-return]
 
 
 def _unit_gradient(problem: Problem) -> Array:

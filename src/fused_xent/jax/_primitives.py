@@ -206,12 +206,21 @@ def _smooth_loss(*operands: Array, form: _Form) -> Array:
 
 def _loss_jvp(primals: Any, tangents: Any, form: _Form) -> tuple[list[Array], list[Any]]:
     (problem,), tangents, likely = form.read(primals), _present(tangents), form.likely_upstream
-    if (d_logits := tangents.pop(0, None)) is not None:
+    d_logits, positions = tangents.pop(0, None), form.read(range(len(primals)))[0]
+    # A learned temperature is common, and its formula is several times as slow as the kernel.
+    if (position := positions.loss.traced.get("temperature")) in tangents and (
+        change := _formulas.logits_tangent(problem, tangents[position])
+    ) is not None:
+        d_logits = change if d_logits is None else d_logits + change
+        del tangents[position]
+    if d_logits is not None:
         likely = likely or _likely_upstream(problem)
     (value, *early), parts = _bind(_loss_p, problem, likely_upstream=likely), []
     if d_logits is not None:
         parts += _bind(_tangent_p, problem, d_logits, *early, likely_upstream=likely)
-    if tangents:  # Those of probabilities, class weights and options have no kernel.
+    if (d_targets := tangents.pop(1, None)) is not None and not problem.has_labels():
+        parts.append(_formulas.tangent_of_probabilities(problem, d_targets))
+    if tangents:
         formula = functools.partial(_compiled_smooth_loss, form=form)
         parts.append(_partial_jvp(formula, primals, tangents)[1])
     d_value = functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(value)

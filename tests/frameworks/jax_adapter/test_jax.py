@@ -243,18 +243,34 @@ def test_options_have_two_derivatives(name, options):
 
         @jax.jit
         def function(shift, options):
-            return getattr(ours, name)(x + shift, y, **options)
+            return getattr(ours, name)(x + shift, y - shift if y.ndim == 2 else y, **options)
 
         check_grads(function, (np.zeros_like(x), options), order=2, eps=1e-5)
 
 
-def test_a_row_that_does_not_count_adds_nothing_to_the_gradients_of_options():
+@pytest.mark.parametrize("name", NAMES)
+def test_a_learned_temperature(name):
+    x, y = problem(name, axis=1)
+    x = (4 * x).round() / 4
+
+    def scaled(x, temperature):
+        return getattr(optax, name)(x / temperature, y, 1).sum()
+
+    def fused(x, temperature):
+        return getattr(ours, name)(x + 2.0**16, y, 1, temperature=temperature).sum()
+
+    for derive in jax.grad, jax.hessian:
+        close(*(derive(f, (0, 1))(x, 0.7) for f in (fused, scaled)))
+
+
+@pytest.mark.parametrize("options", [OPTIONS, {"temperature": 0.7}])
+def test_a_row_that_does_not_count_adds_nothing_to_the_gradients_of_options(options):
     x, y = problem(NAMES[1], (4, 5))
     x[0], y[:2] = np.nan, (-100, -1)
 
     def gradients(x, y):
         return jax.grad(lambda options: jnp.where(y >= 0, with_labels(x, y, **options), 0).sum())(
-            OPTIONS
+            options
         )
 
     close(gradients(x, y), gradients(x[2:], y[2:]))
