@@ -15,27 +15,21 @@ import triton
 from torch import Tensor, bfloat16, float32
 
 import fused_xent
-from fused_xent.torch import cross_entropy, divergence, linear_cross_entropy
-
-Step = Callable[[], object]
+from common import checker, label, named
+from fused_xent._spec.cross_entropy import CrossEntropy
+from fused_xent.benchmark._contenders import UnsupportedError
+from fused_xent.benchmark._timing import Call, cuda_peak, time_call
+from fused_xent.benchmark._workload import Workload
+from fused_xent.torch import divergence, linear_cross_entropy
 
 LOSSES = [
-    (bfloat16, (8192, 32000), {}),
-    (bfloat16, (8192, 50257), {}),
-    (bfloat16, (8192, 128256), {}),
-    (bfloat16, (4096, 262144), {}),
-    (bfloat16, (8192, 128256), {"label_smoothing": 0.1}),
-    (bfloat16, (4096, 262144), {"softcap": 30.0}),
-    (float32, (8192, 50257), {}),
-    (float32, (8192, 128256), {}),
-    (float32, (64, 2097152), {}),
-    (float32, (262144, 1000), {}),
-    (float32, (2097152, 100), {}),
-    (float32, (16777216, 10), {}),
-    (float32, (32, 21, 512, 512), {}),
-    (float32, (16, 150, 256, 256), {}),
-    (float32, (256, 1000), {}),
-    (float32, (256, 10), {}),
+    *(Workload((8192, classes), "bfloat16") for classes in (32000, 50257, 128256)),
+    Workload((4096, 262144), "bfloat16"),
+    Workload((8192, 128256), "bfloat16", CrossEntropy(label_smoothing=0.1)),
+    Workload((4096, 262144), "bfloat16", CrossEntropy(softcap=30.0)),
+    *map(Workload, [(8192, 50257), (8192, 128256), (64, 2097152), (262144, 1000)]),
+    *map(Workload, [(2097152, 100), (16777216, 10), (256, 1000), (256, 10)]),
+    *(Workload(shape, axis=1) for shape in [(32, 21, 512, 512), (16, 150, 256, 256)]),
 ]
 DIVERGENCES = [
     (bfloat16, (4096, 128256), 0.0),
@@ -48,28 +42,9 @@ DIVERGENCES = [
 LINEAR_FORMS = [(8192, 4096, 128256), (16384, 2048, 151936), (16384, 768, 50257)]
 
 
-def milliseconds(step: Step) -> float:
-    """The median of 5 runs of calls in a row. Python's time counts where the device waits on it."""
-
-    def run(calls: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        step()
-        start.record()
-        for _ in range(calls):
-            step()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / calls
-
-    calls = max(2, int(15 / run(2)))
-    return statistics.median(run(calls) for _ in range(5))
-
-
-def peak_mib(step: Step) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+def milliseconds(step: Call) -> float:
     step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    return 1000 * statistics.median(time_call(step, 0.1, torch.cuda.synchronize))
 
 
 def print_row(*cells: object) -> None:
@@ -82,9 +57,9 @@ def print_head(*names: str) -> None:
     print_row("---", *["--:"] * len(names))
 
 
-def title(dtype: torch.dtype, shape: tuple[int, ...], *options: str) -> str:
+def title(dtype: object, shape: tuple[int, ...], *options: str) -> str:
     name = str(dtype).removeprefix("torch.")
-    return ", ".join([" × ".join(map(str, shape)), name, *options])  # noqa: RUF001
+    return ", ".join([label(shape), name, *options])
 
 
 def assert_near(got: Tensor, want: Tensor, slack: float = 1) -> None:
@@ -97,50 +72,20 @@ def gradient_step(loss: Callable[..., Tensor], x: Tensor, other: Tensor) -> Call
     return lambda: torch.autograd.grad(loss(leaf, other), leaf)[0]
 
 
-def time_contenders(
-    x: Tensor,
-    other: Tensor,
-    array_call: Callable[..., fused_xent.Result],
-    adapter: Callable[..., Tensor],
-    formula: Callable[..., Tensor],
-    *peers: Callable[..., Tensor],
-) -> list[float]:
-    """The times of a copy, of our two calls, of the formula eager and compiled, and of `peers`."""
-    last, out = slice(-max(1, len(x) // 128), None), torch.full_like(x, torch.nan)
-    theirs = other[last].double() if other.is_floating_point() else other[last]
-    exact = gradient_step(formula, x[last].double(), theirs)() * len(theirs) / len(x)
-    assert_near(array_call(x, other, out=out).grad[last], exact)
-    times = [
-        milliseconds(lambda: out.copy_(x)),
-        milliseconds(lambda: array_call(x, other, out=out)),
-    ]
-    torch.compiler.reset()
-    for loss in adapter, formula, torch.compile(formula, dynamic=False), *peers:
-        step = gradient_step(loss, x, other)
-        assert_near(step()[last], exact, 1 if loss is adapter else 50)
-        times.append(milliseconds(step))
-    return times
-
-
-def plain_loss(x: Tensor, y: Tensor, softcap: float | None = None, **options: float) -> Tensor:
-    if softcap is not None:
-        x = softcap * torch.tanh(x.to(torch.promote_types(x.dtype, float32)) / softcap)
-    return F.cross_entropy(x, y, **options)
-
-
 def time_losses() -> None:
-    print_head("copy", "array call", "torch adapter", "torch", "torch.compile", "Liger")
-    for dtype, shape, options in LOSSES:
-        x = (3 * torch.randn(shape, device="cuda")).to(dtype)
-        y = torch.randint(shape[1], shape[:1] + shape[2:], device="cuda")
-        losses = [functools.partial(loss, **options) for loss in (cross_entropy, plain_loss)]
-        with contextlib.suppress(ImportError):
-            from liger_kernel.transformers import LigerCrossEntropyLoss
-
-            if x.ndim == 2 and shape[1] >= 1000:
-                losses.append(LigerCrossEntropyLoss(**options))
-        array_call = functools.partial(fused_xent.fused_softmax_xent, axis=1, **options)
-        print_row(title(dtype, shape, *options), *time_contenders(x, y, array_call, *losses))
+    field = [c for c in named("torch", "cuda").values() if not c.missing_package()]
+    print_head(*(contender.name for contender in field))
+    for work in LOSSES:
+        cells: list[object] = []
+        for contender in field:
+            try:
+                step = contender.make(work, "cuda")
+            except UnsupportedError:
+                cells.append("")
+                continue
+            checker(work, step.read, slack=5)(step.call())
+            cells.append(milliseconds(step.call))
+        print_row(title(work.dtype, work.shape, *work.options()), *cells)
 
 
 def plain_divergence(x: Tensor, teacher: Tensor, beta: float) -> Tensor:
@@ -153,13 +98,32 @@ def plain_divergence(x: Tensor, teacher: Tensor, beta: float) -> Tensor:
     return beta * kl(log_m, log_t) + (1 - beta) * kl(log_m, log_p)
 
 
+def time_divergence(x: Tensor, teacher: Tensor, beta: float) -> list[float]:
+    """The times of a copy, of our two calls, and of the formula eager and compiled."""
+    functions = fused_xent.fused_softmax_divergence, divergence, plain_divergence
+    array_call, adapter, formula = (functools.partial(f, beta=beta) for f in functions)
+    last, out = slice(-max(1, len(x) // 128), None), torch.full_like(x, torch.nan)
+    exact = gradient_step(formula, x[last].double(), teacher[last].double())()
+    exact *= len(exact) / len(x)
+    assert_near(array_call(x, teacher, out=out).grad[last], exact)
+    times = [
+        milliseconds(lambda: out.copy_(x)),
+        milliseconds(lambda: array_call(x, teacher, out=out)),
+    ]
+    torch.compiler.reset()
+    for loss in adapter, formula, torch.compile(formula, dynamic=False):
+        step = gradient_step(loss, x, teacher)
+        assert_near(step()[last], exact, 1 if loss is adapter else 50)
+        times.append(milliseconds(step))
+    return times
+
+
 def time_divergences() -> None:
     print_head("copy", "array call", "torch adapter", "torch", "torch.compile")
     for dtype, shape, beta in DIVERGENCES:
         teacher = 3 * torch.randn(shape, device="cuda")
         x, teacher = (teacher + torch.randn_like(teacher)).to(dtype), teacher.to(dtype)
-        functions = fused_xent.fused_softmax_divergence, divergence, plain_divergence
-        times = time_contenders(x, teacher, *(functools.partial(f, beta=beta) for f in functions))
+        times = time_divergence(x, teacher, beta)
         print_row(title(dtype, shape, f"beta {beta:g}"), *times)
 
 
@@ -195,7 +159,7 @@ def time_linear_form(tokens: int, hidden: int, classes: int) -> None:
 
         for got, want in zip(step(), wanted, strict=True):
             assert_near(got, want.double(), 5)  # Both sides have rounded products.
-        cells.append(f"{milliseconds(step):.3g} ({peak_mib(step):.0f} MiB)")
+        cells.append(f"{milliseconds(step):.3g} ({cuda_peak(step) / 2**20:.0f} MiB)")
     print_row(title(bfloat16, (tokens, hidden, classes)), milliseconds(products), *cells)
 
 

@@ -1,49 +1,43 @@
 """Times the CPU kernels on 1, 2, 4, ... threads, beside a copy and torch. Prints Markdown."""
 
+import functools
 import statistics
 import time
-import timeit
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 import fused_xent
-from contenders import THREADS, ours, torch_step
-from workloads import checker, label, workload
+from common import THREADS, checker, label, named
+from fused_xent.benchmark._contenders import Step, array_step
+from fused_xent.benchmark._timing import time_call
+from fused_xent.benchmark._workload import Workload
 
 SHAPES = [(256, 1000), (16384, 100), (1048576, 10), (3, 1048576), (4096, 50257)]
-
-
-def milliseconds(call: Callable[[], object]) -> float:
-    time.sleep(0.05)  # This lets the previous contender's threads stop spinning.
-    once = min(timeit.repeat(call, number=1, repeat=2))
-    return 1000 * statistics.median(timeit.repeat(call, number=1, repeat=3 + int(0.15 / once)))
 
 
 def main() -> None:
     counts = [1 << power for power in range(THREADS.bit_length())]
     print("| | |", " | ".join(map(str, counts)), "|")
     print("| --- | --- |" + " --: |" * len(counts))
-    for shape in SHAPES:
-        logits, labels = workload(shape)
-        out = np.empty_like(logits)
-        losses = {
-            "fused-xent, `out=`": ours(logits, labels, out=out),
-            "fused-xent": ours(logits, labels),
-            "torch": torch_step(logits, labels),
+    for work in map(Workload, SHAPES):
+        out = np.empty(work.shape, np.float32)
+        source, target = map(torch.from_numpy, (work.arrays()[0], out))
+        steps = {
+            "copy": Step(functools.partial(target.copy_, source), None),
+            "fused-xent, `out=`": array_step(work, out=out),
+            "fused-xent": array_step(work),
+            "torch": named()["torch"].make(work, "cpu"),
         }
-        check = checker(logits, labels, tolerance=1e-3)
-        for call in losses.values():
-            check(call())
-        source, target = torch.from_numpy(logits), torch.from_numpy(out)
-        for name, call in {"copy": lambda a=source, b=target: b.copy_(a), **losses}.items():
+        for name, step in steps.items():
+            checker(work, step.read, slack=10)(step.call())
             times = []
             for count in counts:
                 fused_xent.set_num_threads(count)
                 torch.set_num_threads(count)
-                times.append(f"{milliseconds(call):.3g}")
-            print(f"| {label(shape)} | {name} |", " | ".join(times), "|")
+                time.sleep(0.05)  # This lets the previous contender's threads stop spinning.
+                times.append(f"{1000 * statistics.median(time_call(step.call, 0.15)):.3g}")
+            print(f"| {label(work.shape)} | {name} |", " | ".join(times), "|")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import fused_xent
-from workloads import bare_products, label, workload
+from common import bare_products, label
+from fused_xent.benchmark._workload import Workload
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("fused_xent.torch")
@@ -68,7 +69,7 @@ def errors(got, want):
 # This comes first, because after the next one torch's threads are slow to wake.
 @pytest.mark.parametrize("name", ["fused-xent", "torch"])
 def test_a_small_divergence(measure, name):
-    x, teacher = torch.from_numpy(workload((64, 10))[0]).chunk(2)
+    x, teacher = torch.from_numpy(Workload((64, 10)).arrays()[0]).chunk(2)
     want, x = exact(x.numpy(), teacher.numpy(), 0).grad / 32, x.clone().requires_grad_()
 
     def call():
@@ -85,7 +86,7 @@ def test_a_small_divergence(measure, name):
 @pytest.mark.parametrize("name", ["fused-xent", "torch", "torch.compile", "JAX"])
 @pytest.mark.parametrize("form", FORMS)
 def test_divergence(measure, form, name):
-    teacher = workload((512, 50257))[0]
+    teacher = Workload((512, 50257)).arrays()[0]
     x = teacher + np.random.default_rng(1).standard_normal(teacher.shape, np.float32)
     want = exact(x[:8], teacher[:8], FORMS[form])
     call = step(name, x, teacher, FORMS[form])
@@ -102,7 +103,7 @@ def test_divergence(measure, form, name):
 @pytest.mark.parametrize("name", ["fused-xent", "torch"])
 @pytest.mark.parametrize("form", FORMS)
 def test_near_the_teacher(measure, form, name):
-    teacher = workload((64, 50257))[0]
+    teacher = Workload((64, 50257)).arrays()[0]
     x = teacher + np.random.default_rng(1).uniform(-1e-3, 1e-3, teacher.shape).astype(np.float32)
     call = step(name, x, teacher, FORMS[form])
     loss_error, gradient_error = errors(call(), exact(x, teacher, FORMS[form]))

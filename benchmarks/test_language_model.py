@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fused_xent
-from workloads import bare_products
+from common import bare_products
 
 torch = pytest.importorskip("torch")
 F, checkpoint = torch.nn.functional, pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -114,8 +114,8 @@ def test_training_step(measure, name):
         model.loss_function = causal_lm_loss
     measure(
         "distilgpt2",
+        "8 × 256 tokens",  # noqa: RUF001
         name,
-        "time",
         step,
         lambda loss: np.testing.assert_allclose(loss, stock, 1e-5),
         rounds=3,

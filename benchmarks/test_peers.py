@@ -1,11 +1,15 @@
 """Loss plus a fresh gradient, beside the peers and a copy."""
 
-import numpy as np
+import os
+
 import pytest
 
-from contenders import CONTENDERS, copy_step
-from workloads import checker, label, workload
+from common import label, named
+from fused_xent.benchmark._workload import Workload
 
+CONTENDERS = named()
+if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+    CONTENDERS = {"torch, huge pages": CONTENDERS["torch"]}
 SHAPES = [
     (32, 10),
     (1048576, 3),
@@ -23,45 +27,21 @@ KINDS = {
     "bfloat16": {"dtype": "bfloat16"},
     "float16": {"dtype": "float16"},
     "float64": {"dtype": "float64"},
-    "probability targets": {"soft": True},
+    "probability targets": {"has_probabilities": True},
 }
 
 
-def run(measure, table, row, name, logits, targets):
-    if name == "copy":
-        return measure(
-            table,
-            row,
-            name,
-            copy_step(logits),
-            lambda copy: np.testing.assert_array_equal(copy[::97], logits[::97]),
-            large=logits.nbytes > 2**25,
-        )
-    check = check_mean = checker(logits, targets)
-    if name == "scikit-learn":
-
-        def check(result):
-            check_mean((result[0].mean(), result[1] / len(logits)))
-
-    return measure(
-        table,
-        row,
-        name,
-        CONTENDERS[name](logits, targets),
-        check,
-        large=logits.nbytes > 2**25,
-        classes=logits.shape[1],
-        mib=logits.nbytes / 2**20,
-    )
-
-
-@pytest.mark.parametrize("name", [*CONTENDERS, "copy"])
+@pytest.mark.parametrize("name", CONTENDERS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_shape(measure, shape, name):
-    run(measure, "shapes", label(shape), name, *workload(shape))
+def test_shape(measure_contender, shape, name):
+    work = Workload(shape)
+    facts = {"classes": work.classes, "mib": work.nbytes / 2**20}
+    measure_contender("shapes", label(shape), name, CONTENDERS[name], work, **facts)
 
 
-@pytest.mark.parametrize("name", [name for name in CONTENDERS if name not in ("numba", "numpy")])
+@pytest.mark.parametrize(
+    "name", [name for name in CONTENDERS if not name.startswith("fused-xent ")]
+)
 @pytest.mark.parametrize("kind", KINDS)
-def test_kind(measure, kind, name):
-    run(measure, "kinds", kind, name, *workload((1024, 50257), **KINDS[kind]))
+def test_kind(measure_contender, kind, name):
+    measure_contender("kinds", kind, name, CONTENDERS[name], Workload((1024, 50257), **KINDS[kind]))

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import fused_xent
-from contenders import THREADS, ours
-from workloads import checker, label, workload
+from common import THREADS, label
+from fused_xent.benchmark._contenders import array_step
+from fused_xent.benchmark._workload import Workload
 
 
 @pytest.fixture(params=["one thread", "all threads"])
@@ -33,17 +34,17 @@ def busy_cores():
 
 
 @pytest.mark.parametrize("shape", [(1, 262144), (3, 1048576)], ids=str)
-def test_long_rows(measure, shape, threads):
-    problem = workload(shape)
-    measure("threads", label(shape), threads, ours(*problem), checker(*problem))
+def test_long_rows(measure_step, shape, threads):
+    work = Workload(shape)
+    measure_step("threads", label(shape), threads, array_step(work), work)
 
 
 @pytest.mark.parametrize("shape", [(256, 1000), (8192, 1000)], ids=str)
 @pytest.mark.parametrize(
     "load", ["other cores busy", "after a NumPy product", "after a torch product"]
 )
-def test_contention(measure, shape, load, threads):
-    problem, square = workload(shape), np.ones((400, 400), np.float32)
+def test_contention(measure_step, shape, load, threads):
+    work, square = Workload(shape), np.ones((400, 400), np.float32)
     if "torch" in load:
         square = pytest.importorskip("torch").tensor(square)
 
@@ -52,19 +53,19 @@ def test_contention(measure, shape, load, threads):
 
     with busy_cores() if "busy" in load else contextlib.nullcontext():
         before = None if "busy" in load else product
-        measure(
+        measure_step(
             "threads",
             f"{label(shape)}, {load}",
             threads,
-            ours(*problem),
-            checker(*problem),
+            array_step(work),
+            work,
             before=before,
         )
 
 
 def test_idle_workers_use_no_cpu():
     time.sleep(1)
-    ours(*workload((8192, 1000)))()
+    array_step(Workload((8192, 1000))).call()
     start = time.process_time()
     time.sleep(1)
     assert time.process_time() - start < 0.005

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fused_xent import boosting
-from workloads import workload
+from fused_xent.benchmark._workload import Workload
 
 
 @functools.cache
@@ -39,7 +39,6 @@ def test_softmax_regression(measure, name):
         name,
         lambda: model.fit(X, y),
         lambda model: np.testing.assert_allclose(objective(model, X, y), best, 1e-6),
-        rounds=3,
     )
 
 
@@ -57,7 +56,7 @@ def numpy_objective(labels, margins, boost):
     [("XGBoost", "float32", "C", 2), ("LightGBM", "float64", "F", 10 / 9)],
 )
 def test_boosting(measure, library, dtype, order, boost, name):
-    margins, labels = workload((1_000_000, 10), dtype, order=order)
+    margins, labels = Workload((1_000_000, 10), dtype, order=order).arrays()
     peer = functools.partial(numpy_objective, boost=boost)
     function = peer if name == "peer" else getattr(boosting, f"{library.lower()}_objective")()
     call = functools.partial(function, labels.astype(np.float32), margins)

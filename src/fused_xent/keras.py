@@ -1,6 +1,5 @@
 """Drop-in losses for Keras 3."""
 
-import dataclasses
 import functools
 from typing import Any, Final, TypeAlias
 
@@ -18,11 +17,6 @@ Tensor: TypeAlias = Any
 _IGNORED: Final = -100
 _BACKEND: Final = keras.backend.backend()
 _HAS_ADAPTER: Final = _BACKEND in ("jax", "torch")
-
-
-def _turned_on(loss: CrossEntropy) -> dict[str, float]:
-    fields = dataclasses.fields(loss)
-    return {f.name: x for f in fields if (x := getattr(loss, f.name)) != f.default}
 
 
 def _in_keras_operations(logits: Tensor, targets: Tensor, axis: int, loss: CrossEntropy) -> Tensor:
@@ -55,7 +49,7 @@ class _FusedLoss(keras.losses.Loss):  # type: ignore[misc]
         self, from_logits: bool, axis: int, label_smoothing: float, **options: Any
     ) -> None:
         self._loss = CrossEntropy(label_smoothing=label_smoothing, **options)
-        self._options = _turned_on(self._loss)
+        self._options = self._loss.turned_on()
         ours = self._options.keys() & options
         if ours and not from_logits:
             raise ValueError(f"{min(ours)} needs from_logits=True")
@@ -92,7 +86,7 @@ class _FusedLoss(keras.losses.Loss):  # type: ignore[misc]
         elif _BACKEND == "torch":
             from fused_xent.torch import cross_entropy
 
-            losses = cross_entropy(logits, targets, reduction="none", axis=axis, **options)  # type: ignore[arg-type]
+            losses = cross_entropy(logits, targets, reduction="none", axis=axis, **options)
         else:
             from fused_xent import jax
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Final
+from typing import Any, Final
 
 from fused_xent._spec import checks
 
@@ -39,6 +39,10 @@ class CrossEntropy:
                 object.__setattr__(self, name, checks.check_number(name, value, allowed))
         if self.focal_gamma and self.label_smoothing:
             raise ValueError(f"focal_gamma needs label_smoothing=0, got {self.label_smoothing}")
+
+    def turned_on(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        return {name: x for name, x in vars(self).items() if x != getattr(CrossEntropy, name)}
 
     def suits_float32(self) -> bool:
         """Whether float32 has the range for the options' products, and the digits for gamma."""

@@ -29,8 +29,7 @@ class Loss:
 
     def options(self) -> dict[str, Any]:
         """Those that are turned on."""
-        values = {name: getattr(self.known, name) for name in RANGES}
-        return {name: x for name, x in values.items() if x != _OFF[name]} | self.traced
+        return self.known.turned_on() | self.traced
 
     def without_smoothing(self) -> "Loss":
         traced = {name: x for name, x in self.traced.items() if name != "label_smoothing"}
