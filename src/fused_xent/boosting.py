@@ -132,7 +132,14 @@ def xgboost_objective(
 ) -> _Objective:
     """Return an objective for `xgboost.train(obj=...)` or `XGBClassifier(objective=...)`.
 
+        grad = p - y, hessian = 2 * p * (1 - p), where p is the softmax of K > 1 margins
+
     `weight` has an entry for each class.
+
+    >>> import numpy as np
+    >>> grad, hessian = xgboost_objective()(np.array([1]), np.zeros((1, 4)))
+    >>> grad.round(4).tolist(), hessian.round(4).tolist()
+    ([[0.25, -0.75, 0.25, 0.25]], [[0.375, 0.375, 0.375, 0.375]])
     """
     return _Objective("xgboost", weight, label_smoothing, z_loss, focal_gamma)
 
@@ -146,7 +153,14 @@ def lightgbm_objective(
 ) -> _Objective:
     """Return an objective for LightGBM's `params["objective"]` or `LGBMClassifier(objective=...)`.
 
+        grad = p - y, hessian = K / (K - 1) * p * (1 - p), where p is the softmax of K > 1 margins
+
     `weight` has an entry for each class. With a custom objective, LightGBM predicts raw scores.
+
+    >>> import numpy as np
+    >>> grad, hessian = lightgbm_objective()(np.array([1]), np.zeros((1, 4)))
+    >>> grad.round(4).tolist(), hessian.round(4).tolist()
+    ([[0.25, -0.75, 0.25, 0.25]], [[0.25, 0.25, 0.25, 0.25]])
     """
     return _Objective("lightgbm", weight, label_smoothing, z_loss, focal_gamma)
 
@@ -154,7 +168,15 @@ def lightgbm_objective(
 def lightgbm_log_loss(
     first: Data, second: Data, sample_weight: Data = None
 ) -> tuple[str, float, bool]:
-    """The log loss of raw scores, for `feval=` or `eval_metric=` beside `lightgbm_objective`."""
+    """The log loss of raw scores, for `feval=` or `eval_metric=` beside `lightgbm_objective`.
+
+        loss = mean(-log_softmax(margins)[y])
+
+    >>> import numpy as np
+    >>> name, loss, is_higher_better = lightgbm_log_loss(np.array([1]), np.zeros((1, 4)))
+    >>> print(name, f"{loss:.4f}")
+    multi_logloss 1.3863
+    """
     margins, labels, sample_weight = _read(first, second, sample_weight)
     name = "multi_logloss"
     if margins.ndim == 1:

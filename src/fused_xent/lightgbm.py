@@ -205,10 +205,16 @@ class _Model(lightgbm.LGBMModel):
 class LGBMClassifier(lightgbm.LGBMClassifier, _Model):  # type: ignore[misc]
     """`lightgbm.LGBMClassifier` with more options for its loss. It takes all the same arguments.
 
+        loss = -sum(q * log(p)), where q = (1 - label_smoothing) * one_hot(y) + label_smoothing / K
+
     Args:
         label_smoothing: The share of each target that is spread evenly over the classes.
         z_loss: Adds z_loss * logsumexp**2 to each row's loss.
         focal_gamma: Multiplies a row's cross-entropy by (1 - p[label])**focal_gamma.
+
+    >>> X, y = [[0], [1], [2]] * 30, [0, 1, 2] * 30
+    >>> LGBMClassifier(label_smoothing=0.1, verbose=-1).fit(X, y).predict(X[:3]).tolist()
+    [0, 1, 2]
     """
 
     def __init__(

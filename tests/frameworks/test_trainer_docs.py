@@ -1,6 +1,6 @@
 import pytest
 
-from test_docs import run_page
+from test_docs import run_docstrings, run_page
 
 
 @pytest.mark.parametrize(
@@ -11,3 +11,9 @@ def test_examples(monkeypatch, tmp_path, page, needs):
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     pytest.importorskip(needs)
     run_page(f"docs/{page}.md")
+
+
+@pytest.mark.parametrize("framework", ["torch", "transformers", "jax", "xgboost", "lightgbm"])
+def test_docstrings(framework):
+    pytest.importorskip(framework)
+    run_docstrings(f"fused_xent.{framework}")

@@ -9,7 +9,12 @@ from fused_xent._version import __version__
 
 
 def show_config() -> None:
-    """Print the version, the backends, the instruction set, the threads and what JAX runs on."""
+    """Print the version, the backends, the instruction set, the threads and what JAX runs on.
+
+    >>> show_config()  # doctest: +ELLIPSIS
+    fused-xent ...
+    threads: ...
+    """
     present = _backends.present()
     print(f"fused-xent {__version__}")
     print(f"backends: {', '.join(present + ['triton'] * _backends.has_triton())}")

@@ -28,6 +28,8 @@ def fused_softmax_divergence(
 ) -> Result:
     """Return the divergence of the student's softmax p from the teacher's t, and its gradient.
 
+        KL(t || p) = sum(t * log(t / p)), whose gradient is p - t
+
     Args:
         logits: The student's scores, which the gradient belongs to.
         teacher_logits: The teacher's, of the same shape.
@@ -37,6 +39,10 @@ def fused_softmax_divergence(
         softcap: Caps the student's logits, and `teacher_softcap` the teacher's.
 
     The other options are those of `fused_softmax_xent`.
+
+    >>> loss, grad = fused_softmax_divergence([0.0, 0.0], [0.0, -float("inf")])
+    >>> print(f"{loss:.4f}", grad.round(4).tolist())
+    0.6931 [-0.5, 0.5]
     """
     loss = Divergence(beta, temperature, softcap, teacher_softcap)
     if gpu.is_needed(logits, backend):
@@ -72,7 +78,13 @@ def divergence(
     axis: int = -1,
     backend: str | None = None,
 ) -> Data:
-    """Return the loss of `fused_softmax_divergence` alone."""
+    """Return the loss of `fused_softmax_divergence` alone.
+
+        loss = sum(t * log(t / p)) at beta=0, where p = softmax(logits), t = softmax(teacher_logits)
+
+    >>> print(f"{divergence([0, 1, 2], [2, 0, 0], beta=0.1):.4f}")
+    0.1176
+    """
     loss = Divergence(beta, temperature, softcap, teacher_softcap)
     if gpu.is_needed(logits, backend):
         arrays = gpu.calls(backend).Arrays(backend, logits, teacher_logits, None, sample_weight)

@@ -48,8 +48,15 @@ def fused_linear_xent(
 ) -> LinearResult:
     """Return the loss of `x @ linear_weight.T + linear_bias` and the gradients of those three.
 
+        loss, g = fused_softmax_xent(x @ linear_weight.T + linear_bias, targets, ...)
+        grad_x = g @ linear_weight, grad_weight = g.T @ x, grad_bias = g.sum(0)
+
     The logits exist only `chunk_size` rows at a time. `grad_bias` is None without a bias. The
     other options are those of `fused_softmax_xent`.
+
+    >>> result = fused_linear_xent([[1.0, 2.0]], [[0.0, 0.0], [0.0, 0.0]], [1])
+    >>> print(f"{result.loss:.4f}", result.grad_weight.round(4).tolist())
+    0.6931 [[0.5, 1.0], [-0.5, -1.0]]
     """
     loss = CrossEntropy(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     if gpu.is_needed(x, backend):

@@ -41,6 +41,9 @@ def fused_softmax_xent(
 ) -> Result:
     """Return the cross-entropy of softmax(logits) and its gradient with respect to the logits.
 
+        loss = -sum(weight * targets * log(p)), where p = softmax(logits)
+        grad = p * sum(weight * targets) - weight * targets, and a label is 1 at its class
+
     Args:
         logits: Scores, with the classes along `axis`. -inf masks a class.
         targets: A label for each row, or probabilities of the logits' shape.
@@ -59,6 +62,12 @@ def fused_softmax_xent(
         extras: Any of "logsumexp", "entropy", "prediction" and "hessian".
         out: Where the gradient goes. `out=logits` works in place.
         backend: "cpp", "numba", "numpy" or "triton". None takes the fastest present.
+
+    >>> loss, grad = fused_softmax_xent([[0.0, 0.0], [20.0, 0.0]], [1, 0], reduction="none")
+    >>> [f"{x:.3g}" for x in loss]
+    ['0.693', '2.06e-09']
+    >>> grad[0].round(4).tolist()
+    [0.5, -0.5]
     """
     loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     names = () if type(extras) is tuple and not extras else loss.check_extras(extras)
@@ -129,7 +138,13 @@ def cross_entropy(
     focal_gamma: float = 0.0,
     backend: str | None = None,
 ) -> Data:
-    """Return the loss of `fused_softmax_xent` alone. Allocates nothing of the logits' size."""
+    """Return the loss of `fused_softmax_xent` alone. Allocates nothing of the logits' size.
+
+        loss = -sum(weight * targets * log_softmax(logits))
+
+    >>> print(f"{cross_entropy([1.0, 2.0, 3.0], 2):.4f}")
+    0.4076
+    """
     loss = _make_loss(ignore_index, label_smoothing, temperature, softcap, z_loss, focal_gamma)
     if gpu.is_needed(logits, backend):
         arrays = gpu.calls(backend).Arrays(backend, logits, targets, weight, sample_weight)

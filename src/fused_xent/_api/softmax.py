@@ -54,12 +54,22 @@ class _Rows:
 
 
 def softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data:
-    """Return exp(x) / sum(exp(x)) over `axis`, or over all axes for None, in the type of `x`."""
+    """Return exp(x) / sum(exp(x)) over `axis`, or over all axes for None, in the type of `x`.
+
+    >>> softmax([0.0, 0.0, -float("inf")]).tolist()
+    [0.5, 0.5, 0.0]
+    """
     return _normalise(x, axis, "softmax", backend)
 
 
 def log_softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data:
-    """Return the logarithm of the softmax, accurate even where that is 0 or 1 after rounding."""
+    """Return the logarithm of the softmax, accurate even where that is 0 or 1 after rounding.
+
+        log_softmax(x) = x - log(sum(exp(x)))
+
+    >>> [f"{x:.3g}" for x in log_softmax([50.0, 0.0])]
+    ['-1.93e-22', '-50']
+    """
     return _normalise(x, axis, "log_softmax", backend)
 
 
@@ -77,7 +87,11 @@ def _normalise(x: Data, axis: Axis, form: SoftmaxForm, backend: str | None) -> D
 def logsumexp(
     x: Data, axis: Axis = -1, *, keepdims: bool = False, backend: str | None = None
 ) -> Data:
-    """Return log(sum(exp(x))) over `axis`: float64 for float64, else float32."""
+    """Return log(sum(exp(x))) over `axis`: float64 for float64, else float32.
+
+    >>> print(f"{logsumexp([1000.0, 1000.0]):.3f}")
+    1000.693
+    """
     if gpu.is_needed(x, backend):
         return gpu.calls(backend).logsumexp(x, axis, keepdims)
     rows = _Rows("x", x, axis)
@@ -101,6 +115,9 @@ def entropy(p: Data, axis: Axis = -1, base: float | None = None) -> Data:
     """Return -sum(p * log(p)) over `axis`, after dividing p by its sum there.
 
     0 * log(0) is 0. The result is in nats, or in bits with `base=2`.
+
+    >>> print(f"{entropy([2, 1, 1, 0], base=2):.3f}")
+    1.500
     """
     unit = 1.0 if base is None else math.log(check_number("base", base, _BASES))
     if unit == 0:

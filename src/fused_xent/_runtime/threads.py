@@ -30,12 +30,21 @@ native_count = ctypes.c_int(count)
 
 
 def get_num_threads() -> int:
-    """Return the most threads that one call uses."""
+    """Return the most threads that one call uses.
+
+    >>> get_num_threads() >= 1
+    True
+    """
     return count
 
 
 def set_num_threads(n: int) -> None:
-    """Set the most threads that one call uses, for the whole process. Results do not change."""
+    """Set the most threads that one call uses, for the whole process. Results do not change.
+
+    >>> set_num_threads(1)
+    >>> get_num_threads()
+    1
+    """
     global count
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"the number of threads must be an integer, got {n!r}")

@@ -51,6 +51,12 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         As in `LogisticRegression`.
     loss_curve_ : list of float
         The objective after each iteration of `fit`, or before each step of `partial_fit`.
+
+    Examples
+    --------
+    >>> X, y = [[0], [1], [2]] * 30, [0, 1, 2] * 30
+    >>> SoftmaxRegression().fit(X, y).predict(X[:3]).tolist()
+    [0, 1, 2]
     """
 
     _parameter_constraints: ClassVar[dict[str, list[object]]] = {

@@ -33,8 +33,16 @@ def cross_entropy(
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, with the options of `fused_softmax_xent` as keywords.
 
+        loss = -sum(weight * target * log_softmax(input)), where a label is 1 at its class
+
     The classes are on axis 1, or 0 without a batch, unless `axis` says otherwise. With a
     `process_group`, `input` holds this rank's share of the classes.
+
+    >>> import torch
+    >>> logits = torch.tensor([[20.0, 0.0]], requires_grad=True)
+    >>> cross_entropy(logits, torch.tensor([0])).backward()
+    >>> logits.grad
+    tensor([[-2.0612e-09,  2.0612e-09]])
     """
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce, reduction)
@@ -75,9 +83,15 @@ def linear_cross_entropy(
 ) -> Tensor:
     """Return the cross-entropy of `input @ linear_weight.T + linear_bias` without holding it.
 
+        loss = cross_entropy(input @ linear_weight.T + linear_bias, target, axis=-1, ...)
+
     Follows `torch.nn.functional.linear_cross_entropy`, so `ignore_index=None` means -100. Of
     `options`, only `batch_chunk_size` is used, as `chunk_size`: the rows of logits held at a time.
     With a `process_group`, `linear_weight` and `linear_bias` hold this rank's share of the classes.
+
+    >>> import torch
+    >>> linear_cross_entropy(torch.ones(2, 8), torch.zeros(1000, 8), torch.tensor([7, 8]))
+    tensor(6.9078)
     """
     ignore_index = -100 if ignore_index is None else ignore_index
     if chunk_size is None and options is not None:
@@ -110,7 +124,14 @@ def divergence(
     normalizer: Number | None = None,
     axis: int = -1,
 ) -> Tensor:
-    """`fused_xent.divergence` under autograd. A teacher that requires grad gets a gradient."""
+    """`fused_xent.divergence` under autograd. A teacher that requires grad gets a gradient.
+
+        loss = sum(t * log(t / p)) at beta=0, where p = softmax(input), t = softmax(teacher)
+
+    >>> import torch
+    >>> divergence(torch.tensor([0.0, 1.0, 2.0]), torch.tensor([2.0, 0.0, 0.0]), beta=0.1)
+    tensor(0.1176)
+    """
     options = {
         "axis": axis,
         "reduction": reduction,
@@ -141,7 +162,16 @@ def linear_divergence(
     normalizer: Number | None = None,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """`divergence` of two linear layers' logits, which exist only `chunk_size` rows at a time."""
+    """`divergence` of two linear layers' logits, which exist only `chunk_size` rows at a time.
+
+        loss = divergence(input @ linear_weight.T + linear_bias,
+                          teacher_input @ teacher_weight.T + teacher_bias, ...)
+
+    >>> import torch
+    >>> student, teacher = torch.tensor([[0.0, 1.0, 2.0]]), torch.tensor([[2.0]])
+    >>> linear_divergence(student, torch.eye(3), teacher, torch.eye(3, 1), beta=0.1)
+    tensor(0.1176)
+    """
     options = {
         "reduction": reduction,
         "normalizer": normalizer,
@@ -171,6 +201,10 @@ def token_log_probs(
     `index` has the batch shape, or one more axis for several tokens a row. An ignored index gives
     0. If asked for, each row's entropy and then its argmax follow in a tuple; for a row with only
     ignored indices they are 0 and -1. The log-probabilities and the entropy are differentiable.
+
+    >>> import torch
+    >>> token_log_probs(torch.zeros(2, 4), torch.tensor([3, 0]), return_entropy=True)
+    (tensor([-1.3863, -1.3863]), tensor([1.3863, 1.3863]))
     """
     options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
     entry = entry_for(_entries.token_log_probs, logits)
@@ -190,7 +224,14 @@ def linear_token_log_probs(
     return_prediction: bool = False,
     chunk_size: int | None = None,
 ) -> Any:
-    """`token_log_probs` of `input @ linear_weight.T + linear_bias`, `chunk_size` rows at a time."""
+    """`token_log_probs` of `input @ linear_weight.T + linear_bias`, `chunk_size` rows at a time.
+
+        log_p = log_softmax((input @ linear_weight.T + linear_bias) / temperature)[index]
+
+    >>> import torch
+    >>> linear_token_log_probs(torch.ones(2, 8), torch.zeros(4, 8), torch.tensor([3, 0]))
+    tensor([-1.3863, -1.3863])
+    """
     options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
     layer, extras = (input, linear_weight, linear_bias), (return_entropy, return_prediction)
     entry = entry_for(_entries.linear_token_log_probs, input)

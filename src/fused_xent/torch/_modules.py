@@ -16,7 +16,14 @@ _LOSS_FIELDS: Final = tuple(field.name for field in dataclasses.fields(CrossEntr
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss` on `fused_xent.torch.cross_entropy`."""
+    """`torch.nn.CrossEntropyLoss` on `fused_xent.torch.cross_entropy`.
+
+        loss = -sum(weight * target * log_softmax(input)), where a label is 1 at its class
+
+    >>> import torch
+    >>> CrossEntropyLoss()(torch.tensor([[20.0, 0.0]]), torch.tensor([0]))
+    tensor(2.0612e-09)
+    """
 
     focal_gamma: Number = 0.0  # Pickles of format 1 lack this attribute.
 
@@ -56,7 +63,15 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
-    """`torch.nn.LinearCrossEntropyLoss` on `fused_xent.torch.linear_cross_entropy`."""
+    """`torch.nn.LinearCrossEntropyLoss` on `fused_xent.torch.linear_cross_entropy`.
+
+        loss = cross_entropy(self.linear(input), target, axis=-1, ...)
+
+    >>> import torch
+    >>> loss = LinearCrossEntropyLoss(8, 1000)(torch.zeros(2, 8), torch.tensor([7, 8]))
+    >>> print(f"{loss:.4f}")
+    6.9078
+    """
 
     focal_gamma: Number = 0.0  # Pickles of format 1 lack this attribute.
 

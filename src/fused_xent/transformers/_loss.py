@@ -29,7 +29,13 @@ def causal_lm_loss(
 ) -> Tensor:
     """A replacement for `ForCausalLMLoss`: `model.loss_function = causal_lm_loss`.
 
+        loss = mean(-log_softmax(logits[..., i, :])[labels[..., i + 1]])
+
     The keywords are those of `fused_xent.torch.cross_entropy`. Bind them with `functools.partial`.
+
+    >>> import torch
+    >>> causal_lm_loss(torch.zeros(1, 3, 1000), torch.tensor([[7, 8, 9]]))
+    tensor(6.9078)
     """
     if shift_labels is None and labels_are_aligned():
         shift_labels = labels

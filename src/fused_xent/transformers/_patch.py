@@ -40,8 +40,7 @@ class _Settings:
         return self.loss != _DEFAULT.loss or self.weight is not None
 
     def options(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self.loss).items()
-        options = {name: value for name, value in fields if value != getattr(CrossEntropy, name)}
+        options = self.loss.turned_on()
         return options if self.weight is None else options | {"weight": self.weight}
 
     def warn(self, model_name: str, cause: str) -> None:
@@ -66,6 +65,8 @@ def patch(
 ) -> Model:
     """Make `model` skip its logits whenever it is in training mode and is given labels.
 
+        loss = the model's own, such as mean(-log_softmax(head(hidden))[next token])
+
     `output.logits` is then lazy: the usual losses and metrics evaluate it in chunks, and anything
     else computes it, with one warning. `model` may be inside any wrapper.
 
@@ -74,6 +75,15 @@ def patch(
             are `z_loss`, `focal_gamma` and the classes' `weight`.
         eval_logits: With False, evaluation with labels skips the logits too.
         lazy_logits: With True, so do calls without labels.
+
+    >>> import torch
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = patch(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)), z_loss=1e-4)
+    >>> tokens = torch.tensor([[464, 3290, 3332]])
+    >>> output = model.train()(tokens, labels=tokens)
+    >>> output.logits.argmax(-1).shape
+    torch.Size([1, 3])
+    >>> output.loss.backward()
     """
     loss = CrossEntropy(label_smoothing=label_smoothing, z_loss=z_loss, focal_gamma=focal_gamma)
     weight = None if weight is None else read_reals("weight", weight)
@@ -90,7 +100,13 @@ def patch(
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch`."""
+    """Undo `patch`.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = patch(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)), z_loss=1e-4)
+    >>> unpatch(model) is model
+    True
+    """
     for inner in _language_models(model):
         if _is_format_1(inner):
             del inner.forward

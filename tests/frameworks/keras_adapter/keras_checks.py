@@ -1,7 +1,6 @@
 """Run by test_keras.py for each backend, because Keras fixes that when it is imported."""
 
 import copy
-import doctest
 import itertools
 import pickle
 
@@ -12,6 +11,7 @@ import pytest
 import fused_xent
 import fused_xent.keras as ours
 from support import run_python
+from test_docs import run_docstrings
 
 BACKEND = keras.backend.backend()
 SPARSE, DENSE = NAMES = "SparseCategoricalCrossentropy", "CategoricalCrossentropy"
@@ -102,7 +102,7 @@ class TestOnOurLoss:
     """For JAX and torch."""
 
     def test_the_docstrings(self):
-        assert doctest.testmod(ours) == (0, 4)
+        run_docstrings("fused_xent.keras")
 
     def test_a_label_that_is_no_class(self):
         (loss, own), labels = both(SPARSE, from_logits=True), np.where(WEIGHTS, LABELS, -100)
