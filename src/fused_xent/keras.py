@@ -16,12 +16,15 @@ __all__ = ["CategoricalCrossentropy", "SparseCategoricalCrossentropy"]
 Tensor: TypeAlias = Any
 _IGNORED: Final = -100
 _BACKEND: Final = keras.backend.backend()
+_LABEL_TYPE: Final = "int32" if _BACKEND == "jax" else "int64"
 _HAS_ADAPTER: Final = _BACKEND in ("jax", "torch")
 
 
 def _in_keras_operations(logits: Tensor, targets: Tensor, axis: int, loss: CrossEntropy) -> Tensor:
     """Our options around Keras's own loss, whose accuracy this has."""
     z, has_labels = ops.moveaxis(logits, axis, -1), len(targets.shape) < len(logits.shape)
+    if has_labels:
+        z = ops.where(ops.expand_dims(targets >= 0, -1), z, 0)
     if loss.softcap is not None:
         z = ops.where(ops.isinf(z), z, loss.softcap * ops.tanh(z / loss.softcap))
     z = z / loss.temperature
@@ -34,7 +37,7 @@ def _in_keras_operations(logits: Tensor, targets: Tensor, axis: int, loss: Cross
         losses *= ops.maximum(-ops.expm1(-losses), 1e-30) ** loss.focal_gamma
     if loss.label_smoothing:
         uniform = -ops.mean(ops.log_softmax(z), -1)
-        losses += loss.label_smoothing * (uniform - losses)
+        losses = (1 - loss.label_smoothing) * losses + loss.label_smoothing * uniform
     if loss.z_loss:
         losses += loss.z_loss * ops.logsumexp(z, -1) ** 2
     if has_labels:
@@ -48,6 +51,8 @@ class _FusedLoss(keras.losses.Loss):  # type: ignore[misc]
     def _configure(
         self, from_logits: bool, axis: int, label_smoothing: float, **options: Any
     ) -> None:
+        if ops.is_tensor(label_smoothing) and not isinstance(label_smoothing, keras.Variable):
+            label_smoothing = float(label_smoothing)
         self._loss = CrossEntropy(label_smoothing=label_smoothing, **options)
         self._options = self._loss.turned_on()
         ours = self._options.keys() & options
@@ -59,8 +64,12 @@ class _FusedLoss(keras.losses.Loss):  # type: ignore[misc]
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
         if not self._is_ours:
             return super().__call__(y_true, y_pred, sample_weight)
-        # Keras would first convert both to the loss's type, which copies half-typed logits.
-        losses = self.call(ops.convert_to_tensor(y_true), ops.convert_to_tensor(y_pred))
+        # Keras converts both to the loss's type, which copies half-typed logits. Only the `call` of
+        # a subclass needs that.
+        dtype = None if type(self).call.__module__ == __name__ else self.dtype
+        losses = self.call(
+            *(ops.convert_to_tensor(y, dtype) if dtype else y for y in (y_true, y_pred))
+        )
         masks = [mask for mask in map(get_keras_mask, (y_pred, losses)) if mask is not None]
         weighted = functools.partial(
             reduce_weighted_values,
@@ -68,9 +77,11 @@ class _FusedLoss(keras.losses.Loss):  # type: ignore[misc]
             mask=functools.reduce(ops.logical_and, masks) if masks else None,
             dtype=self.dtype,
         )
-        if _BACKEND == "jax" and (sample_weight is not None or masks):
+        if _BACKEND != "torch" and (sample_weight is not None or masks):
             # There Keras lets a row without weight have any label, for which we give NaN.
-            has_weight = weighted(ops.ones_like(losses), reduction=None) != 0
+            # Older versions multiply the weights in place, so they get a copy.
+            weights = None if sample_weight is None else ops.multiply(sample_weight, 1)
+            has_weight = weighted(ops.ones_like(losses), sample_weight=weights, reduction=None) != 0
             counts = ops.reshape(has_weight, ops.shape(losses)) | ops.isfinite(losses)
             losses = ops.where(counts, losses, 0)
         return weighted(losses, reduction=self.reduction)
@@ -96,7 +107,7 @@ class _FusedLoss(keras.losses.Loss):  # type: ignore[misc]
         return ops.cast(losses, self.dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return dict(super().get_config(), **self._options)
+        return dict(super().get_config(), axis=self._axis, **self._options)
 
 
 def _check_shape(y_true: Tensor, wanted: tuple[int | None, ...]) -> None:
@@ -153,7 +164,8 @@ class SparseCategoricalCrossentropy(_FusedLoss, keras.losses.SparseCategoricalCr
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         if not self._is_ours:
             return super().call(y_true, y_pred)
-        axes, labels = Axes("y_pred", tuple(y_pred.shape), self._axis), ops.cast(y_true, "int32")
+        y_pred, labels = ops.convert_to_tensor(y_pred), ops.cast(y_true, _LABEL_TYPE)
+        axes = Axes("y_pred", tuple(y_pred.shape), self._axis)
         if len(labels.shape) == len(y_pred.shape) and labels.shape[self._axis] == 1:
             labels = ops.squeeze(labels, self._axis)
         _check_shape(labels, axes.batch_shape)
@@ -202,6 +214,7 @@ class CategoricalCrossentropy(_FusedLoss, keras.losses.CategoricalCrossentropy):
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         if not self._is_ours:
             return super().call(y_true, y_pred)
+        y_true, y_pred = map(ops.convert_to_tensor, (y_true, y_pred))
         if len(y_true.shape) > len(y_pred.shape) and y_true.shape[-1] == 1:
             y_true = ops.squeeze(y_true, -1)
         _check_shape(y_true, tuple(y_pred.shape))

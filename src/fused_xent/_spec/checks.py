@@ -26,7 +26,8 @@ def as_scalar(name: str, value: object) -> object:
     if type(value) in (int, float):  # torch.compile can ask nothing else of a symbolic number.
         return value
     check_constant(name, value)
-    return value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+    is_scalar = getattr(value, "ndim", None) == 0 and hasattr(value, "item")
+    return value.item() if is_scalar else value  # type: ignore[attr-defined]
 
 
 def check_constant(name: str, value: object) -> None:

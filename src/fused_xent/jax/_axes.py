@@ -116,5 +116,6 @@ def with_labels(
     q = jax.nn.one_hot(labels, axes.classes, dtype=loss_type(logits), axis=merged)
     counts = kept & (labels != IGNORED)
     q = jnp.where(q.any(merged, keepdims=True) | ~jnp.expand_dims(counts, merged), q, jnp.nan)
+    logits = jnp.where(jnp.expand_dims(counts, merged), logits, 0)
     losses = _masked_losses(logits, q, _merge_axes(where, class_axes)[0], merged, loss)
     return jnp.where(counts, losses, 0)

@@ -9,7 +9,7 @@ from jax import Array
 
 from fused_xent._formulas import cross_entropy as stages
 from fused_xent._formulas.cross_entropy import Options
-from fused_xent.jax._problem import IGNORED, Problem, is_sharded, loss_type
+from fused_xent.jax._problem import IGNORED, Problem, gather_last, is_sharded, loss_type
 
 
 class _Rows(NamedTuple):
@@ -75,8 +75,7 @@ def _evaluate(problem: Problem) -> _Rows:
         masses = None if masses is None else masses * by_class
         if label_weight is not None and weight.ndim == 1:
             sharding = jax.typeof(problem.targets).sharding
-            sharding = sharding if sharding.mesh.explicit_axes else None
-            label_weight *= weight.at[problem.targets].get(mode="clip", out_sharding=sharding)
+            label_weight *= gather_last(weight, problem.targets, sharding)
         elif label_weight is not None:
             label_weight *= _pick(jnp.zeros_like(z) + by_class, pivot, is_pivot)
 

@@ -14,7 +14,8 @@ from fused_xent._backends.protocol import LOSS_TYPES
 from fused_xent._host.chunks import even_chunk_size, most_chunk_rows
 from fused_xent._inputs.linear import check_linear_shapes
 from fused_xent.jax import _primitives
-from fused_xent.jax._problem import IGNORED, Loss, loss_type, standard_labels
+from fused_xent.jax._groups import Groups
+from fused_xent.jax._problem import IGNORED, Loss, gather_last, loss_type, standard_labels
 
 
 @jax.custom_jvp
@@ -40,61 +41,25 @@ def _product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 _product.defjvp(_product_jvp, symbolic_zeros=True)
 
 
-def _reshape(x: Array, axes: list[tuple[int, Any]]) -> Array:
-    """Each axis has a length and its explicit mesh axes, which JAX could not infer."""
-    shape, spec = zip(*axes, strict=True)
-    sharding = jax.typeof(x).sharding.update(spec=jax.P(*spec)) if any(spec) else None
-    return jax.lax.reshape(x, shape, out_sharding=sharding)
-
-
-class _Groups:
-    """Puts the rows in groups that each lie on one device, however the batch axes are sharded.
-
-    The shards of an axis divide both its length and the number of devices. So an axis is split
-    into the greatest such divisor, which may be sharded, and a remainder, which is not.
-    """
-
-    def __init__(self, batch_shape: tuple[int, ...], devices: int) -> None:
-        self._batch_shape = batch_shape
-        # A length is symbolic in some exports.
-        self.shape = [math.gcd(n, devices) if isinstance(n, int) else 1 for n in batch_shape]
-        self._within = [n // groups for n, groups in zip(batch_shape, self.shape, strict=True)]
-        self._axes = range(0, 2 * len(batch_shape), 2), range(len(batch_shape))
-
-    def split(self, x: Array) -> Array:
-        """From the batch axes to those of the groups, and one for the rows of a group."""
-        count, spec = len(self.shape), tuple(jax.typeof(x).sharding.spec)
-        others = list(zip(x.shape[count:], spec[count:], strict=True))
-        groups = list(zip(self.shape, spec[:count], strict=True))
-        pairs = [a for g, n in zip(groups, self._within, strict=True) for a in (g, (n, None))]
-        grouped = jnp.moveaxis(_reshape(x, [*pairs, *others]), *self._axes)
-        return _reshape(grouped, [*groups, (math.prod(self._within), None), *others])
-
-    def join(self, x: Array) -> Array:
-        """The inverse of `split`, for one number a row."""
-        spec = tuple(jax.typeof(x).sharding.spec)[:-1]
-        axes = [*zip(self.shape, spec, strict=True), *((n, None) for n in self._within)]
-        paired = jnp.moveaxis(_reshape(x, axes), *reversed(self._axes))
-        return _reshape(paired, list(zip(self._batch_shape, spec, strict=True)))
-
-
 def _in_chunks(
     of_rows: Callable[[Array, Array], Array], hidden: Array, labels: Array, most: int
 ) -> Array:
     """Along the labels' last axis. The last chunk overlaps, because padding would copy `hidden`."""
     (*others, rows), axis = labels.shape, labels.ndim - 1
     size = even_chunk_size(rows, most) if isinstance(rows, int) else jax.core.min_dim(rows, most)
-    count = (rows + size - 1) // size
+    count = (rows + most - 1) // most
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_chunk(first: Array) -> Array:
         x, y = (jax.lax.dynamic_slice_in_dim(a, first, size, axis) for a in (hidden, labels))
         return of_rows(x, y)
 
-    chunks = jax.lax.map(of_chunk, size * jnp.arange(count))
+    # A slice would clamp its own start, but under vmap JAX 0.8 forgets that in the gradient.
+    chunks = jax.lax.map(of_chunk, jnp.minimum(size * jnp.arange(count), rows - size))
     losses = jnp.moveaxis(chunks, 0, -2).reshape([*others, count * size])
-    losses = jax.lax.dynamic_update_slice_in_dim(losses, chunks[-1], rows - size, axis)
-    return jax.lax.slice_in_dim(losses, 0, rows, axis=axis)
+    row = jnp.arange(rows)
+    index = jnp.where(row < (count - 1) * size, row, row + (count * size - rows))
+    return gather_last(losses, index, jax.typeof(losses).sharding)
 
 
 @functools.partial(jax.jit, static_argnames=("ignore_index", "chunk_size"))
@@ -116,10 +81,10 @@ def row_losses(
     wide_kernel = kernel.astype(loss_type(narrow_kernel := kernel.astype(dtype)))
     bias = None if bias is None else bias.astype(wide_kernel.dtype)
 
-    mesh = jax.typeof(hidden).sharding.mesh
-    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-    groups = _Groups(axes.batch_shape, jax.device_count() if mesh.empty else devices)
-    most = chunk_size or devices * most_chunk_rows(axes.classes * wide_kernel.dtype.itemsize)
+    hidden = _primitives.shard_like_both(hidden, labels, -1)
+    rows_per_device = most_chunk_rows(axes.classes * wide_kernel.dtype.itemsize)
+    groups = Groups(hidden, rows_per_device)
+    most = chunk_size or groups.devices * rows_per_device
 
     def of_rows(x: Array, y: Array) -> Array:
         logits = _product(x.astype(dtype), narrow_kernel, wide_kernel, y == IGNORED)
@@ -130,7 +95,8 @@ def row_losses(
     # Chunks save nothing where the logits are no larger than `hidden`.
     is_narrow = chunk_size is None and axes.classes <= len(kernel)
     if is_narrow or (isinstance(labels.size, int) and labels.size <= most):
-        return of_rows(hidden, labels)
+        # Outside a loop, XLA may then keep the logits and save their second product.
+        return jax.checkpoint(of_rows, prevent_cse=chunk_size is not None)(hidden, labels)  # type: ignore[no-any-return]
     if jax.default_backend() == "cpu":
         # There XLA would convert all of a half-typed gradient in order to add a chunk's to it.
         hidden = hidden.astype(wide_kernel.dtype)

@@ -44,13 +44,13 @@ def _bind(
 
 def row_losses(logits: Array, targets: Array, axis: int, loss: Loss) -> Array:
     loss, is_valid = for_logits(loss, loss_type(logits), logits.shape[axis])
-    problem = Problem(_shard_like_both(logits, targets, axis), targets, loss, axis)
+    problem = Problem(shard_like_both(logits, targets, axis), targets, loss, axis)
     leaves, tree = jax.tree.flatten(problem)
     (value,) = _bind(_loss_p, jax.tree.unflatten(tree, _vary_alike(*leaves)))
     return value if is_valid is None else value * jnp.where(is_valid, 1, jnp.nan)
 
 
-def _shard_like_both(logits: Array, targets: Array, axis: int) -> Array:
+def shard_like_both(logits: Array, targets: Array, axis: int) -> Array:
     """On explicit mesh axes, results take the logits' sharding, which must cover the targets'."""
     wide = targets if targets.ndim == logits.ndim else jnp.expand_dims(targets, axis)
     of_logits, of_targets = jax.typeof(logits).sharding, jax.typeof(wide).sharding

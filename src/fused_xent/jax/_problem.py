@@ -59,6 +59,12 @@ def is_sharded(x: Any, axis: int) -> bool:
     return x.sharding.spec[x.ndim + axis] is not None
 
 
+def gather_last(x: Array, index: Array, sharding: Any) -> Array:
+    """`x[..., index]`, which on explicit mesh axes must be told the sharding of its result."""
+    sharding = sharding if sharding.mesh.explicit_axes else None
+    return x.at[..., index].get(mode="clip", out_sharding=sharding)
+
+
 _checked = checks.cached(CrossEntropy)
 
 

@@ -104,9 +104,23 @@ for kind in AxisType.Auto, AxisType.Explicit:
             moves = re.findall(r"(all-gather|all-to-all|collective-permute)\(", compiled.as_text())
             assert not moves, (kind, rows, moves)
 
+    with jax.set_mesh(mesh):
+        got = linear_step(*jax.device_put(layer, (jax.P(), jax.P(), jax.P("a"))))
+    close(got, plain(*layer))
+
     specs = jax.P("a"), jax.P(), jax.P("a")
     mapped = jax.shard_map(linear, mesh=mesh, in_specs=specs, out_specs=jax.P("a"))
     placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(layer, specs, strict=True)]
     with jax.set_mesh(mesh):
         got = jax.jit(jax.value_and_grad(lambda *a, f=mapped: f(*a).mean(), (0, 1)))(*placed)
     close(got, plain(*layer))
+
+# Devices that hold nothing of the batch do not enlarge a chunk, and `jit` may shard it unseen.
+shapes = ((4,) * 6 + (8,), "f4"), ((8, 4096), "f4"), ((4,) * 6, "i4")
+shapes = [jax.ShapeDtypeStruct(*pair) for pair in shapes]
+assert linear_step.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 4 << 20
+mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
+specs = [NamedSharding(mesh, spec) for spec in (jax.P("a"), jax.P(), jax.P("a"))]
+assert (
+    "all-gather(" not in jax.jit(linear_step, in_shardings=specs).lower(*layer).compile().as_text()
+)

@@ -274,6 +274,10 @@ def test_a_row_that_does_not_count_adds_nothing_to_the_gradients_of_options(opti
         )
 
     close(gradients(x, y), gradients(x[2:], y[2:]))
+    masked = jax.grad(
+        lambda options: with_labels(x[::2], y[::2], where=np.ones(2), **options).sum()
+    )
+    close(masked(options), gradients(x[2:3], y[2:3]))
 
 
 @pytest.mark.parametrize("mapped", ["temperature", "weight"])

@@ -130,13 +130,22 @@ def test_memory_does_not_grow_with_the_rows():
         return program.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(linear, 4096) < temporary_bytes(whole, 4096) / 4
+
+    def in_a_loop(x, w, y, bias):
+        blocks = x.reshape(-1, 512, 512), y.reshape(-1, 512)
+        return jax.lax.map(lambda block: linear(block[0], w, block[1], bias=bias), blocks)
+
+    assert temporary_bytes(in_a_loop, 65536) < 1.5 * temporary_bytes(linear, 4096)
     assert temporary_bytes(linear, 100003) < 1.1 * temporary_bytes(linear, 4096)
 
 
-def test_an_export_takes_any_number_of_rows():
+@pytest.mark.parametrize("chunk_size", [None, 8])
+def test_an_export_takes_any_number_of_rows(chunk_size):
     x, w, b, y = layer()
-    shapes = export.symbolic_args_specs((x, w, b, y), ("rows, _, _", "...", "...", "rows, _"))
-    step = jax.jit(jax.grad(lambda x, w, b, y: linear(x, w, y, bias=b, chunk_size=8).sum(), 1))
+    shapes = export.symbolic_args_specs((x, w, b, y), ("rows, n, _", "...", "...", "rows, n"))
+    step = jax.jit(
+        jax.grad(lambda x, w, b, y: linear(x, w, y, bias=b, chunk_size=chunk_size).sum(), 1)
+    )
     exported = export.export(step, platforms=["cpu", "cuda", "tpu"])(*shapes)
     for rows in 1, 3:
         close(exported.call(x[:rows], w, b, y[:rows]), step(x[:rows], w, b, y[:rows]))

@@ -41,12 +41,13 @@ def both(name, **arguments):
 )
 def test_every_reduction_with_weights_and_masks(name, reduction):
     extras = [{}, {"ignore_class": 3} if name == SPARSE else {"label_smoothing": 0.1}]
-    weights = None, 2.0, WEIGHTS, WEIGHTS[:, :1], WEIGHTS[..., None]
-    for extra, weight, masked in itertools.product(extras, weights, [False, True]):
+    cases = itertools.product(extras, [None, WEIGHTS, WEIGHTS[..., None]], [False, True])
+    # Keras 3.10 cannot broadcast weights against a mask.
+    for extra, weight, masked in [*cases, ({}, 2.0, False), ({}, WEIGHTS[:, :1], False)]:
         logits = keras.ops.convert_to_tensor(LOGITS * (TOKENS > 0)[..., None].astype("f4"))
         logits = keras.layers.Masking()(logits) if masked else logits
         losses = both(name, from_logits=True, reduction=reduction, **extra)
-        close(*(loss(targets_for(name), logits, weight) for loss in losses))
+        close(*(loss(targets_for(name), logits, copy.copy(weight)) for loss in losses))
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,23 @@ def test_our_options_also_in_copies(name, extra):
     for twin in loss, stored, copy.deepcopy(loss), pickle.loads(pickle.dumps(loss)):
         assert type(twin) is type(loss)
         close(twin(targets_for(name), LOGITS), want)
+
+
+def test_a_subclass_gets_the_type_that_keras_gives_it():
+    class Penalised(ours.SparseCategoricalCrossentropy):
+        def call(self, y_true, y_pred):
+            return super().call(y_true, y_pred) + keras.ops.max(y_pred, -1) ** 2
+
+    loss, logits = Penalised(True, z_loss=0.1), (300 * LOGITS).astype("f2")
+    close(loss(LABELS, logits), loss(LABELS, logits.astype("f4")))
+
+
+def test_rows_that_do_not_count_with_our_options():
+    loss = ours.SparseCategoricalCrossentropy(True, ignore_class=-1, z_loss=0.1)
+    logits = np.where(WEIGHTS[..., None] == 2, np.nan, LOGITS)
+    labels = np.select([WEIGHTS == 2, WEIGHTS == 0], [-1, 0 if BACKEND == "torch" else -7], LABELS)
+    want = loss(np.where(WEIGHTS == 2, -1, LABELS), LOGITS, WEIGHTS.copy())
+    close(loss(labels, logits, WEIGHTS.copy()), want)
 
 
 def test_bad_arguments():
