@@ -40,13 +40,16 @@ RATIOS = {
 }
 
 
-def run_pytest(tables: dict[str, Table], arguments: list[str], **environment: str) -> None:
+def run_pytest(tables: dict[str, Table], arguments: list[str], **environment: str) -> int:
+    """Adds to `tables` what passed, and returns pytest's exit status."""
     path = RESULTS / "last_run.json"
+    path.write_text("")
     command = [sys.executable, "-m", "pytest", "-q", "-Wignore", f"--benchmark-json={path}"]
-    subprocess.run([*command, *arguments], env=os.environ | environment, cwd=HERE, check=True)
+    done = subprocess.run([*command, *arguments], env=os.environ | environment, cwd=HERE)
     for entry in json.loads(path.read_text("utf-8") or "{}").get("benchmarks", []):
         cell = entry["extra_info"] | {"ms": 1000 * entry["stats"]["median"]}
         tables.setdefault(cell["table"], {}).setdefault(cell["row"], {})[cell["column"]] = cell
+    return done.returncode
 
 
 def markdown(rows: dict[str, dict[str, str]]) -> str:
@@ -104,16 +107,16 @@ def plot(shapes: Table) -> None:
     figure.savefig(RESULTS / "performance.png", dpi=110)
 
 
-def main() -> None:
+def main() -> int:
     RESULTS.mkdir(exist_ok=True)
     path, arguments = RESULTS / "results.json", sys.argv[1:]
     stored = json.loads(path.read_text("utf-8")) if path.exists() else {}
     setting = describe(machine(THREADS))
     tables = stored["tables"] if arguments and stored.get("setting") == setting else {}
-    run_pytest(tables, arguments)
+    status = run_pytest(tables, arguments)
     if not arguments:  # These two settings hold for a whole process.
-        run_pytest(tables, ["test_peers.py"], THP_MEM_ALLOC_ENABLE="1")
-        run_pytest(tables, ["-k", "test_keras"], KERAS_BACKEND="torch")
+        status |= run_pytest(tables, ["test_peers.py"], THP_MEM_ALLOC_ENABLE="1")
+        status |= run_pytest(tables, ["-k", "test_keras"], KERAS_BACKEND="torch")
     path.write_text(json.dumps({"setting": setting, "tables": tables}), "utf-8")
     sections = [f"## {name}\n\n{whole_table(name, table)}" for name, table in tables.items()]
     text = "\n\n".join([f"{setting}\n\nTimes are medians in milliseconds.", *sections])
@@ -121,7 +124,8 @@ def main() -> None:
     if "shapes" in tables:
         plot(tables["shapes"])
     print(f"The results are in {RESULTS}")
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -21,7 +21,7 @@ from fused_xent.benchmark._contenders import Contender, contenders
 from fused_xent.benchmark._runner import NotTimed, Outcome
 from fused_xent.benchmark._workload import Workload
 
-_GRID: Final = [(32, 10), (16384, 100), (256, 50257)]
+_GRID: Final = [(32, 10), (16384, 100), (192, 50257)]
 _LEGEND: Final = (
     "Times are medians of a loss with its gradient, and the spread is the interquartile range. "
     "The error is the worst row's, relative to the float64 reference."

@@ -119,5 +119,5 @@ def write_plot(path: Path, facts: dict[str, Any], outcomes: Sequence[Outcome]) -
         axes.bar_label(bars, [digits(t) if t == t else "" for t in times], padding=2)
         axes.set_yticks(range(len(names)), names if number % columns == 0 else [""] * len(names))
         axes.set_ylim(len(names) - 0.5, -0.5)
-        axes.margins(x=0.25)
+        axes.margins(x=0.35)
     figure.savefig(path)

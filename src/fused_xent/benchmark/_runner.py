@@ -16,7 +16,7 @@ from fused_xent.benchmark._contenders import OURS, Contender, UnsupportedError
 from fused_xent.benchmark._timing import time_call
 from fused_xent.benchmark._workload import Workload
 
-_SECONDS: Final = 0.3
+_SECONDS: Final = 0.2
 
 
 class Measured(NamedTuple):
