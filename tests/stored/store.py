@@ -1,6 +1,6 @@
 """Writes objects and their results to the folder that is its argument.
 
-Run it with commit af8a545 installed for format1, and with 6a74a1d for format2.
+The folder format1 is from version 0.1 (commit af8a545), and format2 from 0.2 (6a74a1d).
 """
 
 import pickle

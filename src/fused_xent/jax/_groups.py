@@ -52,11 +52,14 @@ class Groups:
         groups = list(zip(self.shape, spec[:count], strict=True))
         pairs = [a for g, n in zip(groups, self._within, strict=True) for a in (g, (n, None))]
         grouped = jnp.moveaxis(_reshape(x, [*pairs, *others]), *self._axes)
-        return _reshape(grouped, [*groups, (math.prod(self._within), None), *others])
+        # With a needless axis, XLA would transpose each chunk's gradient before a product.
+        needed = [group for group in groups if group[0] > 1]
+        return _reshape(grouped, [*needed, (math.prod(self._within), None), *others])
 
     def join(self, x: Array) -> Array:
         """The inverse of `split`, for one number a row."""
-        spec = tuple(jax.typeof(x).sharding.spec)[:-1]
+        of_needed = iter(jax.typeof(x).sharding.spec)
+        spec = [next(of_needed) if groups > 1 else None for groups in self.shape]
         axes = [*zip(self.shape, spec, strict=True), *((n, None) for n in self._within)]
         paired = jnp.moveaxis(_reshape(x, axes), *reversed(self._axes))
         return _reshape(paired, list(zip(self._batch_shape, spec, strict=True)))

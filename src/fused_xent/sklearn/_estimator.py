@@ -72,7 +72,7 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         "random_state": ["random_state"],
         "verbose": ["verbose"],
     }
-    # Pickles of format 1 lack these attributes.
+    # Pickles of version 0.1 lack these attributes.
     random_state: int | np.random.RandomState | None = None
     _shuffler: np.random.RandomState | None = None
 

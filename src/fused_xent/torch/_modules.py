@@ -25,7 +25,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     tensor(2.0612e-09)
     """
 
-    focal_gamma: Number = 0.0  # Pickles of format 1 lack this attribute.
+    focal_gamma: Number = 0.0  # Pickles of version 0.1 lack this attribute.
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
     6.9078
     """
 
-    focal_gamma: Number = 0.0  # Pickles of format 1 lack this attribute.
+    focal_gamma: Number = 0.0  # Pickles of version 0.1 lack this attribute.
 
     def __init__(
         self,

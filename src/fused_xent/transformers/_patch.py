@@ -168,7 +168,7 @@ def _wrap_with_hooks(model: Module, args: Any, kwargs: Any) -> None:
 
 
 def _wrap_again(model: Module, args: Any, kwargs: Any, output: Any) -> Any:
-    """Pickles of format 2 have this hook, which comes too late to change the call that it sees."""
+    """Pickles of version 0.2 have this hook, which comes too late for the call that it sees."""
     if _has_wrapper(model):
         return output
     _wrapper.wrap(model, _forward)
@@ -190,7 +190,7 @@ def _has_labels(model: Module, args: Any, kwargs: Any) -> bool:
 
 
 def _applies(model: Module, args: Any, kwargs: Any) -> bool:
-    """Whether this call differs from that of the unpatched model. Format 1 has no settings yet."""
+    """Whether this call differs from the unpatched model's. Pickles of 0.1 have no settings."""
     settings = getattr(model, _SETTINGS, _DEFAULT)
     if settings.is_on and _has_labels(model, args, kwargs):
         return model.training or not settings.eval_logits or settings.has_options()
