@@ -89,3 +89,9 @@ def test_what_does_not_go_with_it_is_refused(xent):
     assert_same_bits(logits, batch(5, 7)[0])
     with pytest.raises(ValueError, match="focal_gamma needs targets that are labels"):
         fused_linear_xent(logits, np.eye(7), np.eye(7)[labels], focal_gamma=2)
+
+
+def test_a_label_just_out_of_reach_keeps_its_odds(xent):
+    logits = np.array([0, 37.01])
+    want = exact_row(logits, [1, 0], focal_gamma=100)["grad"]
+    assert_rows_close(xent(logits, 0, focal_gamma=100).grad, np.array(want), 1e-13)

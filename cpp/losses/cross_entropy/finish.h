@@ -158,7 +158,9 @@ class CrossEntropyRows : public RowGroup<T> {
       V mass = 1, gap, pivot_mass = 1, other_mass = 0, pivot_exp = 1;
       if (kPlain || plan_.has_labels) {
         const V shifted = V::load(sums.label_logit + r) - V::load(sums.reference + r);
-        pivot_exp = from_label ? label_exp<V>(r) : exp(shifted), gap = -shifted;
+        // The focal loss magnifies even the exponential of a label that is out of reach.
+        const bool is_plain_exp = kPlain || (from_label && problem_.focal_gamma == 0);
+        pivot_exp = is_plain_exp ? label_exp<V>(r) : exp(shifted), gap = -shifted;
         if constexpr (!kPlain) {
           const V weight = plan_.weights ? V::load(label_weight + r) : V(1);
           mass = pivot_mass = weight * plan_.keep;
