@@ -10,7 +10,7 @@ from fused_xent.benchmark._report import digits
 from report import HUGE_PAGES, OTHER_PEERS, PEERS, RESULTS, Table, bold, markdown, ratio, shown
 
 PAGE = RESULTS.parents[1] / "docs/performance.md"
-SHAPES = [(32, 10), (1048576, 3), (262144, 10), (16384, 100), (256, 1000), (8192, 1000)]
+SHAPES = [(1048576, 3), (262144, 10), (16384, 100), (256, 1000), (8192, 1000)]
 SHAPES += [(1024, 50257), (512, 128256)]
 WIDE, TINY = label((1024, 50257)), label((32, 10))
 # Each pick is a title, a table and a row.
@@ -41,7 +41,7 @@ LOSSES = [
     (f"30 linear forms of {label((16, 256, 16000))}", "calls", "plain"),
     (f"JAX's linear form, {label((4096, 512, 50257))}", "jax linear", "float32"),
     ("Lazy logits used twice, hidden size 768", "lazy", "own loss and accuracy, 768"),
-    ("The same under `label_smoothing_factor`", "lazy", "label_smoothing_factor, 768"),
+    ("Lazy logits under Trainer's `label_smoothing_factor`", "lazy", "label_smoothing_factor, 768"),
 ]
 
 
@@ -87,7 +87,9 @@ def accuracy(tables: dict[str, Table]) -> str:
 
 
 def main() -> None:
-    stored = json.loads((RESULTS / "results.json").read_text("utf-8"))
+    if not (path := RESULTS / "results.json").exists():
+        raise SystemExit("There are no results yet: run benchmarks/report.py first.")
+    stored = json.loads(path.read_text("utf-8"))
     tables, page = stored["tables"], PAGE.read_text("utf-8")
     sections = {
         "setting": stored["setting"].replace("\n", ".\n") + ".",

@@ -86,6 +86,8 @@ def test_a_slow_contender_is_stopped_and_goes_on_with_the_next_shape(monkeypatch
     first, second = _runner.run(Contender("peer", stuck_on_two_rows), works, "cpu", 1, 6)
     assert first.result == _runner.NotTimed("stopped after 6 s")
     assert second.result.error < 1e-5
+    assert not first._replace(contender="fused-xent numpy").is_our_fault()
+    assert first._replace(contender="fused-xent").is_our_fault()
 
 
 @pytest.mark.parametrize(
@@ -98,6 +100,7 @@ def test_a_slow_contender_is_stopped_and_goes_on_with_the_next_shape(monkeypatch
         ("--temperature 0", "temperature must be finite and > 0"),
         ("--probabilities --focal-gamma 2", "focal_gamma needs targets that are labels"),
         ("--json absent/a.json", "cannot write"),
+        ("--json a.png --plot a.png", "must be different files"),
         ("--plot a.txt", "must end in .png"),
     ],
 )
@@ -129,6 +132,13 @@ def test_right_results_are_within_the_bound_and_wrong_ones_are_not(dtype, settin
     assert work.errors(loss, grad * 1.02).worst_row > work.bound()
     grad[5, 1, 1] = np.nan
     assert work.errors(loss, grad).worst_row == np.inf
+
+
+def test_an_overflow_of_the_type_is_no_error():
+    work = Workload((1, 10), "float16", CrossEntropy(temperature=1e-5))
+    loss, grad = array_step(work).call()
+    assert np.isinf(grad).any()
+    assert max(work.errors(loss, grad)) <= work.bound()
 
 
 def test_repeated_rows_have_the_reference_of_all_rows():

@@ -31,7 +31,7 @@ def run_docstrings(name):
         call = getattr(module, public)
         if callable(call) and not (inspect.isclass(call) and issubclass(call, tuple | Exception)):
             parse = doctest.DocTestParser().get_doctest
-            failed, tried = runner.run(parse(call.__doc__, {**vars(module)}, public, None, 0))
+            failed, tried = runner.run(parse(call.__doc__, {}, public, None, 0))
             assert tried, f"{public} has no example"
             assert not failed
 

@@ -137,6 +137,7 @@ def xgboost_objective(
     `weight` has an entry for each class.
 
     >>> import numpy as np
+    >>> from fused_xent.boosting import xgboost_objective
     >>> grad, hessian = xgboost_objective()(np.array([1]), np.zeros((1, 4)))
     >>> grad.round(4).tolist(), hessian.round(4).tolist()
     ([[0.25, -0.75, 0.25, 0.25]], [[0.375, 0.375, 0.375, 0.375]])
@@ -158,6 +159,7 @@ def lightgbm_objective(
     `weight` has an entry for each class. With a custom objective, LightGBM predicts raw scores.
 
     >>> import numpy as np
+    >>> from fused_xent.boosting import lightgbm_objective
     >>> grad, hessian = lightgbm_objective()(np.array([1]), np.zeros((1, 4)))
     >>> grad.round(4).tolist(), hessian.round(4).tolist()
     ([[0.25, -0.75, 0.25, 0.25]], [[0.25, 0.25, 0.25, 0.25]])
@@ -173,6 +175,7 @@ def lightgbm_log_loss(
         loss = mean(-log_softmax(margins)[y])
 
     >>> import numpy as np
+    >>> from fused_xent.boosting import lightgbm_log_loss
     >>> name, loss, is_higher_better = lightgbm_log_loss(np.array([1]), np.zeros((1, 4)))
     >>> print(name, f"{loss:.4f}")
     multi_logloss 1.3863

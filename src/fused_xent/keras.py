@@ -123,6 +123,7 @@ class SparseCategoricalCrossentropy(_FusedLoss, keras.losses.SparseCategoricalCr
 
         loss = -log_softmax(y_pred)[y_true]
 
+    >>> from fused_xent.keras import SparseCategoricalCrossentropy
     >>> loss = SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
     >>> print(f"{loss([0, -1], [[20.0, 0.0], [1.0, 2.0]]):.3g}")
     2.06e-09
@@ -183,6 +184,7 @@ class CategoricalCrossentropy(_FusedLoss, keras.losses.CategoricalCrossentropy):
 
         loss = -sum(y_true * log_softmax(y_pred))
 
+    >>> from fused_xent.keras import CategoricalCrossentropy
     >>> loss = CategoricalCrossentropy(from_logits=True, temperature=2.0)
     >>> print(f"{loss([[0.0, 0.5, 0.5]], [[2.0, 4.0, 6.0]]):.4f}")
     0.9076

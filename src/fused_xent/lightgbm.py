@@ -212,6 +212,7 @@ class LGBMClassifier(lightgbm.LGBMClassifier, _Model):  # type: ignore[misc]
         z_loss: Adds z_loss * logsumexp**2 to each row's loss.
         focal_gamma: Multiplies a row's cross-entropy by (1 - p[label])**focal_gamma.
 
+    >>> from fused_xent.lightgbm import LGBMClassifier
     >>> X, y = [[0], [1], [2]] * 30, [0, 1, 2] * 30
     >>> LGBMClassifier(label_smoothing=0.1, verbose=-1).fit(X, y).predict(X[:3]).tolist()
     [0, 1, 2]

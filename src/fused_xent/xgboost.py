@@ -90,6 +90,7 @@ class XGBClassifier(xgboost.XGBClassifier):
         z_loss: Adds z_loss * logsumexp**2 to each row's loss.
         focal_gamma: Multiplies a row's cross-entropy by (1 - p[label])**focal_gamma.
 
+    >>> from fused_xent.xgboost import XGBClassifier
     >>> X, y = [[0], [1], [2]] * 30, [0, 1, 2] * 30
     >>> XGBClassifier(label_smoothing=0.1, n_estimators=5).fit(X, y).predict(X[:3]).tolist()
     [0, 1, 2]

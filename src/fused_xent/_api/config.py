@@ -11,6 +11,7 @@ from fused_xent._version import __version__
 def show_config() -> None:
     """Print the version, the backends, the instruction set, the threads and what JAX runs on.
 
+    >>> from fused_xent import show_config
     >>> show_config()  # doctest: +ELLIPSIS
     fused-xent ...
     threads: ...

@@ -40,6 +40,7 @@ def fused_softmax_divergence(
 
     The other options are those of `fused_softmax_xent`.
 
+    >>> from fused_xent import fused_softmax_divergence
     >>> loss, grad = fused_softmax_divergence([0.0, 0.0], [0.0, -float("inf")])
     >>> print(f"{loss:.4f}", grad.round(4).tolist())
     0.6931 [-0.5, 0.5]
@@ -82,6 +83,7 @@ def divergence(
 
         loss = sum(t * log(t / p)) at beta=0, where p = softmax(logits), t = softmax(teacher_logits)
 
+    >>> from fused_xent import divergence
     >>> print(f"{divergence([0, 1, 2], [2, 0, 0], beta=0.1):.4f}")
     0.1176
     """

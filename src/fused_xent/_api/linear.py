@@ -54,6 +54,7 @@ def fused_linear_xent(
     The logits exist only `chunk_size` rows at a time. `grad_bias` is None without a bias. The
     other options are those of `fused_softmax_xent`.
 
+    >>> from fused_xent import fused_linear_xent
     >>> result = fused_linear_xent([[1.0, 2.0]], [[0.0, 0.0], [0.0, 0.0]], [1])
     >>> print(f"{result.loss:.4f}", result.grad_weight.round(4).tolist())
     0.6931 [[0.5, 1.0], [-0.5, -1.0]]

@@ -63,6 +63,7 @@ def fused_softmax_xent(
         out: Where the gradient goes. `out=logits` works in place.
         backend: "cpp", "numba", "numpy" or "triton". None takes the fastest present.
 
+    >>> from fused_xent import fused_softmax_xent
     >>> loss, grad = fused_softmax_xent([[0.0, 0.0], [20.0, 0.0]], [1, 0], reduction="none")
     >>> [f"{x:.3g}" for x in loss]
     ['0.693', '2.06e-09']
@@ -142,6 +143,7 @@ def cross_entropy(
 
         loss = -sum(weight * targets * log_softmax(logits))
 
+    >>> from fused_xent import cross_entropy
     >>> print(f"{cross_entropy([1.0, 2.0, 3.0], 2):.4f}")
     0.4076
     """

@@ -56,6 +56,7 @@ class _Rows:
 def softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data:
     """Return exp(x) / sum(exp(x)) over `axis`, or over all axes for None, in the type of `x`.
 
+    >>> from fused_xent import softmax
     >>> softmax([0.0, 0.0, -float("inf")]).tolist()
     [0.5, 0.5, 0.0]
     """
@@ -67,6 +68,7 @@ def log_softmax(x: Data, axis: Axis = -1, *, backend: str | None = None) -> Data
 
         log_softmax(x) = x - log(sum(exp(x)))
 
+    >>> from fused_xent import log_softmax
     >>> [f"{x:.3g}" for x in log_softmax([50.0, 0.0])]
     ['-1.93e-22', '-50']
     """
@@ -89,6 +91,7 @@ def logsumexp(
 ) -> Data:
     """Return log(sum(exp(x))) over `axis`: float64 for float64, else float32.
 
+    >>> from fused_xent import logsumexp
     >>> print(f"{logsumexp([1000.0, 1000.0]):.3f}")
     1000.693
     """
@@ -116,6 +119,7 @@ def entropy(p: Data, axis: Axis = -1, base: float | None = None) -> Data:
 
     0 * log(0) is 0. The result is in nats, or in bits with `base=2`.
 
+    >>> from fused_xent import entropy
     >>> print(f"{entropy([2, 1, 1, 0], base=2):.3f}")
     1.500
     """

@@ -32,6 +32,7 @@ native_count = ctypes.c_int(count)
 def get_num_threads() -> int:
     """Return the most threads that one call uses.
 
+    >>> from fused_xent import get_num_threads
     >>> get_num_threads() >= 1
     True
     """
@@ -41,6 +42,7 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Set the most threads that one call uses, for the whole process. Results do not change.
 
+    >>> from fused_xent import get_num_threads, set_num_threads
     >>> set_num_threads(1)
     >>> get_num_threads()
     1

@@ -18,13 +18,14 @@ from fused_xent._spec import checks
 from fused_xent._spec.cross_entropy import RANGES, CrossEntropy
 from fused_xent.benchmark import _report, _runner
 from fused_xent.benchmark._contenders import Contender, contenders
-from fused_xent.benchmark._runner import NotTimed, Outcome
+from fused_xent.benchmark._runner import Measured, NotTimed, Outcome
 from fused_xent.benchmark._workload import Workload
 
 _GRID: Final = [(32, 10), (16384, 100), (192, 50257)]
 _LEGEND: Final = (
     "Times are medians of a loss with its gradient, and the spread is the interquartile range. "
-    "The error is the worst row's, relative to the float64 reference."
+    "The error is that of the worst row's gradient or of the loss, relative to the float64 "
+    "reference, and beyond the rounding to a half type."
 )
 
 
@@ -45,7 +46,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("shapes", nargs="*", type=_shape, metavar="ROWSxCLASSES", help="default: a small grid")
-    add("--dtype", choices=[dtype.name for dtype in LOSS_TYPES], default="float32")
+    add(
+        "--dtype",
+        choices=[dtype.name for dtype in LOSS_TYPES],
+        default="float32",
+        help="of the logits",
+    )
     add("--under", choices=["torch", "jax"], help="time our adapter against this framework")
     add(
         "--device",
@@ -59,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=60,
         metavar="SECONDS",
-        help="for a contender on one shape; default: %(default)s",
+        help="for a contender to start, be checked and be timed on one shape; default: %(default)s",
     )
     add("--json", type=Path, metavar="FILE", help="write the results here")
     add("--plot", type=Path, metavar="FILE", help="draw the times here, as .png, .svg or .pdf")
@@ -70,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
             type=float,
             default=getattr(CrossEntropy, name),
             metavar="X",
+            help=f"{RANGES[name].wording.partition(' (')[0]}; default: %(default)s",
         )
     add("--weight", action="store_true", help="class weights from 0.5 to 2")
     add("--ignored", type=float, default=0, metavar="SHARE", help="of the rows, by ignore_index")
@@ -98,6 +105,8 @@ def _check_outputs(given: argparse.Namespace) -> None:
             or not os.access(path if path.exists() else path.parent, os.W_OK)
         ):
             raise ValueError(f"cannot write {path}: it must be a file in a writable folder")
+    if given.json and given.plot and given.json.resolve() == given.plot.resolve():
+        raise ValueError(f"--json and --plot must be different files, got {given.plot} twice")
     if given.plot and given.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot must end in .png, .svg or .pdf, got {given.plot}")
     if given.plot and not importlib.util.find_spec("matplotlib"):
@@ -125,13 +134,13 @@ def _find_gpu(under: str) -> tuple[str, int]:
 
 def _check_memory(works: Sequence[Workload], place: str, available: int) -> None:
     for work in works:
-        # The reference takes a few rows at 110 bytes a logit, and a label takes some 24.
+        # The reference takes a few rows at 160 bytes a logit, and a label takes some 24.
         arrays = (3 if work.has_probabilities else 2) * work.nbytes
-        needed = arrays + 110 * min(work.rows, 3) * work.classes + 24 * work.rows
+        needed = arrays + 160 * min(work.rows, 3) * work.classes + 24 * work.rows
         if needed > available:
             raise ValueError(
                 f"{_report.shape_name(work)} in {work.dtype} does not fit: it needs "
-                f"{needed / 2**30:,.1f} GiB of {place}, and {available / 2**30:.1f} are free"
+                f"{needed / 2**30:,.1f} GiB of {place}, and {available / 2**30:.1f} are at hand"
             )
 
 
@@ -187,18 +196,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = parser.parse_intermixed_args(arguments)
     try:
         works, field, facts = _prepare(given)
-    except ValueError as error:
+    except (ValueError, OSError, ImportError) as error:
         parser.exit(2, f"error: {error}\n")
-    console = Console(highlight=False, markup=False)
+    # A narrow terminal may wrap the lines. The table must not cut its numbers.
+    console = Console(highlight=False, markup=False, width=max(80, Console().width))
     console.print(_report.describe(facts))
     if facts["absent"]:
         console.print(f"Not installed: {', '.join(facts['absent'])}")
-    if settings := {name: facts[name] for name in ["under"] if facts[name]} | facts["options"]:
-        console.print(", ".join(f"{name}={value}" for name, value in settings.items()))
-    try:
-        outcomes = _run(given, works, field)
-    except KeyboardInterrupt:
-        return 130
+    if settings := _report.settings(facts):
+        console.print(settings)
+    outcomes = _run(given, works, field)
+    if given.json:
+        _report.write_json(given.json, facts, outcomes)
+    if given.plot and any(isinstance(outcome.result, Measured) for outcome in outcomes):
+        _report.write_plot(given.plot, facts, outcomes)
     for work in works:
         console.line()
         console.print(_report.table(work, outcomes))
@@ -208,10 +219,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
                     f" {name} {'failed' if result.is_failure else 'not timed'}: {result.reason}"
                 )
     console.print(f"\n{_LEGEND}")
-    if given.json:
-        _report.write_json(given.json, facts, outcomes)
-    if given.plot:
-        _report.write_plot(given.plot, facts, outcomes)
     faults = [o for o in outcomes if o.is_our_fault()]
     for name, work, _ in faults:
         console.print(f"error: {name} gave a wrong result or none on {_report.shape_name(work)}")

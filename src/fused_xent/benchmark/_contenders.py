@@ -61,7 +61,8 @@ def array_step(work: Workload, device: str = "cpu", **keywords: Any) -> Step:
     if device == "cpu":
         return Step(functools.partial(call, *work.arrays(), **work.options()))
     x, y, options = _tensors(work, device)
-    return _on_torch(functools.partial(call, x, y, **options), device)
+    # Asked for by name, the kernels raise if they fail their first-use check.
+    return _on_torch(functools.partial(call, x, y, backend="triton", **options), device)
 
 
 def _tensors(work: Workload, device: str) -> tuple[Data, Data, dict[str, Any]]:
@@ -125,8 +126,9 @@ def _torch(work: Workload, device: str, is_compiled: bool = False) -> Step:
 def _liger(work: Workload, device: str) -> Step:
     from liger_kernel.transformers import LigerCrossEntropyLoss
 
-    _require_only(work, "label_smoothing", "softcap", "ignored", "half types")
-    loss = LigerCrossEntropyLoss(**work.options())
+    _require_only(work, "weight", "label_smoothing", "softcap", "z_loss", "ignored", "half types")
+    options = _tensors(work, device)[2]
+    loss = LigerCrossEntropyLoss(lse_square_scale=options.pop("z_loss", 0.0), **options)
     return autograd_step(work, device, lambda x, y, **_: loss(x, y))
 
 
@@ -157,6 +159,15 @@ def _jax(work: Workload, device: str, is_ours: bool = False) -> Step:
         return step
     sizes: Any = program.memory_analysis()
     return step._replace(peak_bytes=lambda _: sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+
+
+def _jax_copy(work: Workload, device: str) -> Step:
+    import jax
+
+    with jax.enable_x64():
+        x = jax.device_put(work.arrays()[0], jax.devices(device)[0])
+        copy = jax.jit(jax.numpy.copy).lower(x).compile()
+    return Step(lambda: copy(x).block_until_ready(), None, peak_bytes=lambda _: work.nbytes)
 
 
 def _require_only(work: Workload, *supported: str) -> None:
@@ -230,12 +241,14 @@ class Contender(NamedTuple):
     copies: float = 6  # about the most memory that it needs, in float32 copies of the logits
 
     def missing_package(self) -> str | None:
-        return next((name for name in self.packages if not importlib.util.find_spec(name)), None)
+        """A mere folder of that name has no origin, and is no package."""
+        found = {name: importlib.util.find_spec(name) for name in self.packages}
+        return next((name for name, spec in found.items() if not spec or not spec.origin), None)
 
 
 def contenders(under: str | None = None, device: str = "cpu") -> list[Contender]:
     """The first is the one that a user of ours would get. The slowest to start come last."""
-    copy = Contender(COPY, copy_step, () if device == "cpu" else ("torch",), 0)
+    copy = Contender(COPY, _jax_copy if under == "jax" and device != "cpu" else copy_step, (), 0)
     torch = Contender("torch", _torch, ("torch",))
     compiled = Contender("torch.compile", functools.partial(_torch, is_compiled=True), ("torch",))
     optax = Contender("optax", _jax, ("jax", "optax"))

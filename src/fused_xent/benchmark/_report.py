@@ -42,10 +42,19 @@ def machine(threads: int, device: str = "cpu") -> dict[str, Any]:
 
 
 def describe(facts: dict[str, Any]) -> str:
-    hardware = [facts.get("gpu"), facts["cpu"], f"{facts['threads']} threads", facts["system"]]
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-    backend = f"backend {facts['backend']}, instruction set {facts['instruction_set']}"
-    return f"{', '.join(filter(None, hardware))}; {backend}\n{versions}"
+    backend = f"; backend {facts['backend']}, instruction set {facts['instruction_set']}"
+    return f"{_hardware(facts)}, {facts['system']}{'' if 'gpu' in facts else backend}\n{versions}"
+
+
+def _hardware(facts: dict[str, Any]) -> str:
+    threads = f"{facts['threads']} thread{'s' * (facts['threads'] > 1)}"
+    return str(facts.get("gpu") or f"{facts['cpu']}, {threads}")
+
+
+def settings(facts: dict[str, Any]) -> str:
+    given = ({"under": facts["under"]} if facts["under"] else {}) | facts["options"]
+    return ", ".join(f"{name}={value}" for name, value in given.items())
 
 
 def shape_name(work: Workload) -> str:
@@ -94,7 +103,11 @@ def write_json(path: Path, facts: dict[str, Any], outcomes: Sequence[Outcome]) -
         else:
             error = min(result.error, 1e308)  # JSON has no infinity.
             speed_up = _speed_up(outcome, outcomes)
-            results.append(entry | result._asdict() | {"error": error, "speed_up": speed_up})
+            results.append(
+                entry
+                | result._asdict()
+                | {"error": error, "bound": work.bound(), "speed_up": speed_up}
+            )
     report = {"machine": facts | {"not_timed": not_timed}, "results": results}
     path.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
 
@@ -107,17 +120,21 @@ def write_plot(path: Path, facts: dict[str, Any], outcomes: Sequence[Outcome]) -
     columns = min(len(works), 4)
     rows = math.ceil(len(works) / columns)
     figure = Figure((2 + 3 * columns, 0.5 + rows * (1 + 0.3 * len(names))), layout="constrained")
-    figure.suptitle(
-        f"{facts.get('gpu') or facts['cpu']}, {facts['threads']} threads, {works[0].dtype}"
-    )
+    figure.suptitle(f"{_hardware(facts)}, {works[0].dtype}\n{settings(facts)}".strip(), wrap=True)
     for number, work in enumerate(works):
         results = {o.contender: o.result for o in outcomes if o.work == work}
         times = [getattr(results[name], "seconds", math.nan) * 1000 for name in names]
         axes = figure.add_subplot(rows, columns, number + 1, title=shape_name(work), xlabel="ms")
         colors = ["C0" if name.startswith(OURS) else "C7" for name in names]
-        bars = axes.barh(range(len(names)), times, color=colors, log=True)
-        axes.bar_label(bars, [digits(t) if t == t else "" for t in times], padding=2)
+        # On a logarithmic axis the length of a bar would mean nothing.
+        axes.scatter(times, range(len(names)), color=colors)
+        axes.set_xscale("log")
+        axes.grid(axis="y", alpha=0.25)
+        wrong = {o.contender for o in outcomes if o.work == work and o.is_our_fault()}
+        for row, (name, time) in enumerate(zip(names, times, strict=True)):
+            if not math.isnan(time):
+                axes.text(time, row, f"  {digits(time)}{' WRONG' * (name in wrong)}", va="center")
         axes.set_yticks(range(len(names)), names if number % columns == 0 else [""] * len(names))
         axes.set_ylim(len(names) - 0.5, -0.5)
-        axes.margins(x=0.35)
+        axes.margins(x=0.4)
     figure.savefig(path)

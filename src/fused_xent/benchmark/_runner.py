@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -40,7 +41,8 @@ class Outcome(NamedTuple):
         if not self.contender.startswith(OURS):
             return False
         if isinstance(self.result, NotTimed):
-            return self.result.is_failure
+            # The slower backends may be left out, but the default one must be checked.
+            return self.result.is_failure or self.contender == OURS
         return self.result.error > self.work.bound()
 
 
@@ -65,13 +67,14 @@ def _serve(
     threads: int,
     scratch: str,
 ) -> None:
-    # XLA reads the first of these. The others keep the compilers' files out of the user's folders.
-    os.environ["PJRT_NPROC"] = str(threads)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops this process.
+    # XLA takes its threads from the first. A pool of compilers would leak when it is stopped.
+    os.environ.update(PJRT_NPROC=str(threads), TORCHINDUCTOR_COMPILE_THREADS="1")
     for name in "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR":
         os.environ[name] = scratch
     fused_xent.set_num_threads(threads)
     for work in works:
-        needed = contender.copies * work.rows * work.classes * max(4, work.type.itemsize)
+        needed = contender.copies * work.rows * (work.classes + 2) * max(4, work.type.itemsize)
         try:
             if device == "cpu" and needed > psutil.virtual_memory().available:
                 raise UnsupportedError(f"would need about {needed / 2**30:.0f} GiB")

@@ -74,7 +74,8 @@ class Workload:
 
     def bound(self) -> float:
         """What docs/mathematics.md promises for both errors."""
-        bound = 1e-13 if self.type.itemsize == 8 else 1e-5
+        # The focal factor multiplies the error of 1 - p by gamma.
+        bound = (1e-13 if self.type.itemsize == 8 else 1e-5) * max(1, self.loss.focal_gamma / 50)
         if self.loss.softcap is None:
             return bound
         largest = min(self.loss.softcap, 6 * self.deviation) / self.loss.temperature
@@ -85,13 +86,16 @@ class Workload:
         """A gradient of None has no error. NaN counts as an infinite one."""
         exact_loss, exact = _reference(self)
         # Terms below the smallest normal number may be flushed.
-        floor = self.classes * float(np.finfo(LOSS_TYPES[self.type]).tiny) / self.bound()
-        found = [abs(float(loss) - exact_loss) / (abs(exact_loss) + floor), 0.0, 0.0]
+        limits, temperature = np.finfo(LOSS_TYPES[self.type]), self.loss.temperature
+        floor = self.classes * float(limits.tiny) / min(temperature, 1) / self.bound()
+        loss, exact_loss = (_saturated(float(x), limits.dtype) for x in (loss, exact_loss))
+        found = [abs(loss - exact_loss) / (abs(exact_loss) + floor), 0.0, 0.0]
         if grad is not None:
+            exact = _saturated(exact, self.type)
             sizes, distances = _norms(exact), self._distances(np.asarray(grad), exact)
             # Where terms can cancel, the bound is relative to their size.
             cancels = self.has_probabilities or self.loss.label_smoothing or self.loss.z_loss
-            terms = 1 / self.rows / self.loss.temperature / math.sqrt(self.classes)
+            terms = 1 / self.rows / temperature / math.sqrt(self.classes)
             sizes += floor + (max(terms, sizes.mean()) if cancels else 0)
             found[1:] = (distances / sizes).max(), float(_norms(distances) / _norms(sizes))
         return Errors(*(math.inf if math.isnan(x) else float(x) for x in found))
@@ -108,9 +112,16 @@ class Workload:
             block = rows[start : start + len(exact)]
             if not start or block.tobytes() != first:
                 part = slice(len(block))
-                excess = abs(block.astype(np.float64) - exact[part]) - slack[part]
+                excess = (
+                    abs(_saturated(block.astype(np.float64), self.type) - exact[part]) - slack[part]
+                )
                 distances[part] = np.maximum(distances[part], _norms(np.maximum(excess, 0)))
         return distances
+
+
+def _saturated(x: Any, dtype: DType) -> Any:
+    """An infinity is the right rounding of what lies beyond a type's range."""
+    return np.clip(x, -float(ml_dtypes.finfo(dtype).max), float(ml_dtypes.finfo(dtype).max))
 
 
 def _norms(x: Array) -> Array:

@@ -30,6 +30,7 @@ def softmax_cross_entropy(
     are those of `fused_softmax_xent`. They may be traced, and have derivatives.
 
     >>> import jax.numpy as jnp
+    >>> from fused_xent.jax import softmax_cross_entropy
     >>> logits, labels = jnp.array([1.0, 2.0, 3.0]), jnp.array([0.0, 0.5, 0.5])
     >>> print(f"{softmax_cross_entropy(logits, labels):.4f}")
     0.9076
@@ -67,6 +68,7 @@ def softmax_cross_entropy_with_integer_labels(
     are those of `softmax_cross_entropy`.
 
     >>> import jax.numpy as jnp
+    >>> from fused_xent.jax import softmax_cross_entropy_with_integer_labels
     >>> logits, labels = jnp.array([[20.0, 0.0], [1.0, 2.0]]), jnp.array([0, -100])
     >>> [f"{x:.3g}" for x in softmax_cross_entropy_with_integer_labels(logits, labels)]
     ['2.06e-09', '0']
@@ -106,6 +108,7 @@ def linear_softmax_cross_entropy_with_integer_labels(
     `hidden` is (..., features), and `kernel` is (features, classes), as in Flax.
 
     >>> import jax.numpy as jnp
+    >>> from fused_xent.jax import linear_softmax_cross_entropy_with_integer_labels
     >>> hidden, kernel, labels = jnp.ones((2, 8)), jnp.zeros((8, 1000)), jnp.array([7, 8])
     >>> losses = linear_softmax_cross_entropy_with_integer_labels(hidden, kernel, labels)
     >>> print(f"{losses.mean():.4f}")

@@ -54,6 +54,7 @@ class SoftmaxRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     Examples
     --------
+    >>> from fused_xent.sklearn import SoftmaxRegression
     >>> X, y = [[0], [1], [2]] * 30, [0, 1, 2] * 30
     >>> SoftmaxRegression().fit(X, y).predict(X[:3]).tolist()
     [0, 1, 2]

@@ -39,6 +39,7 @@ def cross_entropy(
     `process_group`, `input` holds this rank's share of the classes.
 
     >>> import torch
+    >>> from fused_xent.torch import cross_entropy
     >>> logits = torch.tensor([[20.0, 0.0]], requires_grad=True)
     >>> cross_entropy(logits, torch.tensor([0])).backward()
     >>> logits.grad
@@ -90,6 +91,7 @@ def linear_cross_entropy(
     With a `process_group`, `linear_weight` and `linear_bias` hold this rank's share of the classes.
 
     >>> import torch
+    >>> from fused_xent.torch import linear_cross_entropy
     >>> linear_cross_entropy(torch.ones(2, 8), torch.zeros(1000, 8), torch.tensor([7, 8]))
     tensor(6.9078)
     """
@@ -129,6 +131,7 @@ def divergence(
         loss = sum(t * log(t / p)) at beta=0, where p = softmax(input), t = softmax(teacher)
 
     >>> import torch
+    >>> from fused_xent.torch import divergence
     >>> divergence(torch.tensor([0.0, 1.0, 2.0]), torch.tensor([2.0, 0.0, 0.0]), beta=0.1)
     tensor(0.1176)
     """
@@ -168,6 +171,7 @@ def linear_divergence(
                           teacher_input @ teacher_weight.T + teacher_bias, ...)
 
     >>> import torch
+    >>> from fused_xent.torch import linear_divergence
     >>> student, teacher = torch.tensor([[0.0, 1.0, 2.0]]), torch.tensor([[2.0]])
     >>> linear_divergence(student, torch.eye(3), teacher, torch.eye(3, 1), beta=0.1)
     tensor(0.1176)
@@ -201,8 +205,10 @@ def token_log_probs(
     `index` has the batch shape, or one more axis for several tokens a row. An ignored index gives
     0. If asked for, each row's entropy and then its argmax follow in a tuple; for a row with only
     ignored indices they are 0 and -1. The log-probabilities and the entropy are differentiable.
+    A `softcap` applies before the temperature.
 
     >>> import torch
+    >>> from fused_xent.torch import token_log_probs
     >>> token_log_probs(torch.zeros(2, 4), torch.tensor([3, 0]), return_entropy=True)
     (tensor([-1.3863, -1.3863]), tensor([1.3863, 1.3863]))
     """
@@ -229,6 +235,7 @@ def linear_token_log_probs(
         log_p = log_softmax((input @ linear_weight.T + linear_bias) / temperature)[index]
 
     >>> import torch
+    >>> from fused_xent.torch import linear_token_log_probs
     >>> linear_token_log_probs(torch.ones(2, 8), torch.zeros(4, 8), torch.tensor([3, 0]))
     tensor([-1.3863, -1.3863])
     """

@@ -21,6 +21,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         loss = -sum(weight * target * log_softmax(input)), where a label is 1 at its class
 
     >>> import torch
+    >>> from fused_xent.torch import CrossEntropyLoss
     >>> CrossEntropyLoss()(torch.tensor([[20.0, 0.0]]), torch.tensor([0]))
     tensor(2.0612e-09)
     """
@@ -68,6 +69,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         loss = cross_entropy(self.linear(input), target, axis=-1, ...)
 
     >>> import torch
+    >>> from fused_xent.torch import LinearCrossEntropyLoss
     >>> loss = LinearCrossEntropyLoss(8, 1000)(torch.zeros(2, 8), torch.tensor([7, 8]))
     >>> print(f"{loss:.4f}")
     6.9078

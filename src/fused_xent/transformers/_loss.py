@@ -34,6 +34,7 @@ def causal_lm_loss(
     The keywords are those of `fused_xent.torch.cross_entropy`. Bind them with `functools.partial`.
 
     >>> import torch
+    >>> from fused_xent.transformers import causal_lm_loss
     >>> causal_lm_loss(torch.zeros(1, 3, 1000), torch.tensor([[7, 8, 9]]))
     tensor(6.9078)
     """

@@ -78,6 +78,7 @@ def patch(
 
     >>> import torch
     >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> from fused_xent.transformers import patch
     >>> model = patch(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)), z_loss=1e-4)
     >>> tokens = torch.tensor([[464, 3290, 3332]])
     >>> output = model.train()(tokens, labels=tokens)
@@ -103,6 +104,7 @@ def unpatch(model: Model) -> Model:
     """Undo `patch`.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> from fused_xent.transformers import patch, unpatch
     >>> model = patch(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12)), z_loss=1e-4)
     >>> unpatch(model) is model
     True
