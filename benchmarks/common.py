@@ -3,7 +3,7 @@
 import numpy as np
 
 import fused_xent
-from fused_xent.benchmark._contenders import contenders
+from fused_xent.benchmark._contenders import OURS, contenders
 
 THREADS = fused_xent.get_num_threads()
 
@@ -16,16 +16,20 @@ def named(under=None, device="cpu"):
     return {contender.name: contender for contender in contenders(under, device)}
 
 
-def checker(work, read=tuple, slack=1):
-    """Tells a right result from a wrong one, for the peers too. The tests hold the bounds."""
+def checker(work, read=tuple, contender=OURS, slack=1):
+    """Holds ours to the documented bound. For a peer, it tells a right result from a wrong one."""
+
+    def check_copy(copy):
+        np.testing.assert_array_equal(np.asarray(copy).view(work.type), work.arrays()[0])
 
     def check(result):
         errors = work.errors(*read(result))
-        assert max(errors.loss, errors.all_rows) < slack * (
-            2e-2 if work.type.itemsize == 2 else 1e-4
-        )
+        if contender.startswith(OURS):
+            assert max(errors) <= work.bound()
+        tolerance = slack * (2e-2 if work.type.itemsize == 2 else 1e-4)
+        assert max(errors.loss, errors.all_rows) < tolerance
 
-    return check if read else lambda copy: np.testing.assert_equal(copy.nbytes, work.nbytes)
+    return check if read else check_copy
 
 
 def bare_products(x, w, *other_layers):

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from common import checker
-from fused_xent.benchmark._contenders import UnsupportedError
+from fused_xent.benchmark._contenders import OURS, UnsupportedError
 from fused_xent.benchmark._timing import plan_rounds, release_free_pages, resident_peak
 
 SECONDS = 1.0  # of timing for each entry
@@ -40,8 +40,8 @@ def measure(benchmark):
 def measure_step(measure):
     """The same for a Step on its workload."""
 
-    def run(table, row, column, step, work, **keywords):
-        check = checker(work, step.read)
+    def run(table, row, column, step, work, contender=OURS, **keywords):
+        check = checker(work, step.read, contender)
         measure(table, row, column, step.call, check, large=work.nbytes > 2**25, **keywords)
 
     return run
@@ -56,6 +56,6 @@ def measure_contender(measure_step):
             step = contender.make(work, "cpu")
         except UnsupportedError as reason:
             pytest.skip(str(reason))
-        measure_step(table, row, column, step, work, **keywords)
+        measure_step(table, row, column, step, work, contender.name, **keywords)
 
     return run

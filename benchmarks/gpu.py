@@ -83,7 +83,8 @@ def time_losses() -> None:
             except UnsupportedError:
                 cells.append("")
                 continue
-            checker(work, step.read, slack=5)(step.call())
+            if step.read:
+                checker(work, step.read, contender.name, slack=5)(step.call())
             cells.append(milliseconds(step.call))
         print_row(title(work.dtype, work.shape, *work.options()), *cells)
 

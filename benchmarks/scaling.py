@@ -30,7 +30,7 @@ def main() -> None:
             "torch": named()["torch"].make(work, "cpu"),
         }
         for name, step in steps.items():
-            checker(work, step.read, slack=10)(step.call())
+            checker(work, step.read, name, slack=10)(step.call())
             times = []
             for count in counts:
                 fused_xent.set_num_threads(count)

@@ -57,7 +57,14 @@ def test_beyond_the_logits(measure, shape, case, name):
         return loss.detach(), torch.autograd.grad(loss, inputs)[0]
 
     call = transformed if "grad" in case else learning
-    measure("beyond", f"{label(shape)}, {case}", name, call, checker(work), large=shape[1] > 1000)
+    measure(
+        "beyond",
+        f"{label(shape)}, {case}",
+        name,
+        call,
+        checker(work, contender=name),
+        large=shape[1] > 1000,
+    )
 
 
 @pytest.mark.parametrize("name", ["whole", "one rank"])
