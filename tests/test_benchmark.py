@@ -79,6 +79,15 @@ def test_only_our_own_faults_fail_the_command(monkeypatch, capsys, name, make, s
     assert ("gave a wrong result or none on 1200x1000" in capsys.readouterr().out) == bool(status)
 
 
+def test_only_the_plot_needs_matplotlib(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    only(monkeypatch, contenders()[0])
+    assert _command.main(["4x3"]) == 0
+    with pytest.raises(SystemExit, match="2"):
+        _command.main(["4x3", "--plot", str(tmp_path / "a.png")])
+    assert "--plot needs matplotlib" in capsys.readouterr().err
+
+
 def test_a_slow_contender_is_stopped_and_goes_on_with_the_next_shape(monkeypatch):
     is_in_time = iter([False, True])
     monkeypatch.setattr(type(multiprocessing.Pipe()[0]), "poll", lambda *_: next(is_in_time))

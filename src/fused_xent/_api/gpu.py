@@ -3,6 +3,7 @@
 import importlib.util
 from types import ModuleType
 
+from fused_xent._backends import has_triton
 from fused_xent._inputs.tensors import Data, on_gpu
 
 
@@ -16,7 +17,7 @@ def calls(backend: str | None) -> ModuleType:
         raise ValueError(f"backend must be None or 'triton' for arrays on a GPU, got {backend!r}")
     if importlib.util.find_spec("torch") is None:
         raise ValueError("arrays on a GPU and backend='triton' need torch, which is not installed")
-    if backend == "triton" and not importlib.util.find_spec("triton"):
+    if backend == "triton" and not has_triton():
         raise ValueError("backend='triton' needs Triton, which is not installed")
     from fused_xent._gpu import arrays
 

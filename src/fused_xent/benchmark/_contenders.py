@@ -124,10 +124,13 @@ def _torch(work: Workload, device: str, is_compiled: bool = False) -> Step:
 
 
 def _liger(work: Workload, device: str) -> Step:
+    import torch
     from liger_kernel.transformers import LigerCrossEntropyLoss
 
     _require_only(work, "weight", "label_smoothing", "softcap", "z_loss", "ignored", "half types")
-    options = _tensors(work, device)[2]
+    options = work.options()
+    if work.has_weight:
+        options["weight"] = torch.as_tensor(options["weight"], device=device)
     loss = LigerCrossEntropyLoss(lse_square_scale=options.pop("z_loss", 0.0), **options)
     return autograd_step(work, device, lambda x, y, **_: loss(x, y))
 
